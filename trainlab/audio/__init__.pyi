@@ -1,0 +1,16 @@
+from .files import PairFolders as PairFolders
+from .files import Pairing as Pairing
+from .files import find_audio as find_audio
+from .files import find_pair_folders as find_pair_folders
+from .files import pair_folders as pair_folders
+from .io import AudioError as AudioError
+from .io import AudioInfo as AudioInfo
+from .io import audio_info as audio_info
+from .io import read_audio as read_audio
+from .io import read_blocks as read_blocks
+from .io import resample as resample
+from .io import std_scale as std_scale
+from .io import wav_bytes as wav_bytes
+from .io import write_audio as write_audio
+from .spectra import Spectrogram as Spectrogram
+from .spectra import spectrogram_db as spectrogram_db
