@@ -1,0 +1,5 @@
+"""Per-sample scores that fail one at a time, with a reason. `__init__.pyi` lists the names."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,13 @@
+from .base import Metric as Metric
+from .base import Score as Score
+from .folders import FolderScores as FolderScores
+from .folders import score_folders as score_folders
+from .intelligibility import STOI as STOI
+from .intelligibility import stoi as stoi
+from .quality import PESQ as PESQ
+from .quality import pesq as pesq
+from .quality import pesq_available as pesq_available
+from .ratios import SISDR as SISDR
+from .ratios import SNR as SNR
+from .ratios import si_sdr as si_sdr
+from .ratios import snr as snr
