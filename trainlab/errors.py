@@ -18,11 +18,11 @@ class TrainlabWarning(UserWarning):
     """Something that the user should know, and that does not stop the work."""
 
 # %% ../nbs/errors.ipynb #ca04f69d
-def unknown_name(kind: str, name: str, known: Iterable[str]) -> TrainlabError:
+def unknown_name(kind: str, name: str, known: Iterable[str], nearest: str | None = None) -> TrainlabError:
     """The error for a `name` that is not among `known`, with the nearest one as a suggestion."""
     names = sorted(known)
-    nearest = difflib.get_close_matches(name, names, n=1, cutoff=0.5)
-    hint = f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {some(names, 20) or 'nothing yet'}."
+    nearest = nearest or next(iter(difflib.get_close_matches(name, names, n=1, cutoff=0.5)), None)
+    hint = f"Did you mean '{nearest}'?" if nearest else f"Choose from: {some(names, 20) or 'nothing yet'}."
     return TrainlabError(f"Unknown {kind} '{name}'. {hint}")
 
 
