@@ -67,6 +67,7 @@ class _FFmpeg:
         self.container, self.path, self.stream = container, path, container.streams.audio[0]
         if self.stream.codec_context is None:
             raise AudioError("its encoding is not supported; convert it to WAV or FLAC", path)
+        self.stream.codec_context.thread_count = 1
         self.samplerate, self.channels = self.stream.rate, self.stream.channels
         if not self.samplerate or not self.channels:
             raise AudioError("the file is damaged (it states no sample rate or no channels)", path)
@@ -76,13 +77,22 @@ class _FFmpeg:
         return 0, self._blocks(size)
 
     def _blocks(self, size: int) -> Iterator[np.ndarray]:
-        import av
-
-        to_float = av.AudioResampler("flt", self.stream.layout, self.samplerate, frame_size=size)
+        waiting, count = [], 0
         for frame in self.container.decode(self.stream):
-            frame.pts = None
-            yield from (part.to_ndarray().reshape(-1, self.channels).T for part in to_float.resample(frame))
-        yield from (part.to_ndarray().reshape(-1, self.channels).T for part in to_float.resample(None))
+            waiting.append(self._floats(frame))
+            count += frame.samples
+            if count >= size:
+                joined, whole = np.concatenate(waiting, axis=1), count - count % size
+                yield from np.split(joined[:, :whole], whole // size, axis=1)
+                waiting, count = [joined[:, whole:]], count - whole
+        if count:
+            yield np.concatenate(waiting, axis=1)
+
+    def _floats(self, frame: Any) -> np.ndarray:
+        if (frame.sample_rate, frame.layout.nb_channels) != (self.samplerate, self.channels):
+            raise AudioError("a rate or channels that change in mid-file are not supported", self.path)
+        array = frame.to_ndarray() if frame.format.is_planar else frame.to_ndarray().reshape(-1, self.channels).T
+        return _as_samples(array)
 
 # %% ../../nbs/audio/io.ipynb #5ca22ea5
 _SIGNATURES = (b"RIFF", b"RF64", b"FORM", b"fLaC", b"OggS", b"ID3", b"caff", b"\x1aE\xdf\xa3", b"0&\xb2u")
@@ -183,7 +193,7 @@ def _as_samples(samples: Any) -> np.ndarray:
         raise TrainlabError(f"Audio has the shape (time,) or (channels, time), not {array.shape}.")
     if array.dtype in (np.int16, np.int32):
         return array.astype(np.float32) / np.float32(np.iinfo(array.dtype).max + 1)
-    return array.astype(np.float32, copy=False)
+    return array / np.float32(128) - 1 if array.dtype == np.uint8 else array.astype(np.float32, copy=False)
 
 
 def resample(samples: Any, from_rate: float, to_rate: float) -> np.ndarray:
