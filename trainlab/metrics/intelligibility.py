@@ -22,7 +22,7 @@ _BANDS = 15
 _EPS = float(np.finfo(np.float64).eps)
 
 # %% ../../nbs/metrics/intelligibility.ipynb #6e540c64
-_COLUMNS = 32
+_COLUMNS = 16
 
 
 @functools.lru_cache(maxsize=16)
@@ -66,7 +66,7 @@ def _to_10khz(signal: np.ndarray, rate: int, dtype: type) -> np.ndarray:
 
 # %% ../../nbs/metrics/intelligibility.ipynb #0b58bd74
 _WINDOW = np.hanning(2 * _HOP + 2)[1:-1].reshape(2, _HOP)
-_EDGES = np.rint(150 * 2 ** ((np.arange(_BANDS + 1) - 0.5) / 3) * 512 / _RATE).astype(int).tolist()
+_EDGES = np.rint(150 * 2 ** ((np.arange(_BANDS + 1) - 0.5) / 3) * 512 / _RATE).astype(int)
 
 
 def _hops(signal: np.ndarray) -> np.ndarray:
@@ -92,47 +92,50 @@ def _envelopes(signal: np.ndarray, kept: np.ndarray) -> np.ndarray:
         np.multiply(part[:-1], rising, out=frames[:count, 0])
         np.multiply(part[1:], falling, out=frames[:count, 1])
         spectrum = scipy.fft.rfft(frames[:count].reshape(count, -1), workers=1).view(signal.dtype)
-        for band in range(_BANDS):
-            bins = spectrum[:, 2 * _EDGES[band] : 2 * _EDGES[band + 1]]
-            np.einsum("ij,ij->i", bins, bins, out=power[start : start + count, band])
+        squares = np.square(spectrum, out=spectrum)[:, : 2 * _EDGES[-1]]  # real and imaginary parts in turn
+        np.add.reduceat(squares, 2 * _EDGES[:-1], axis=1, out=power[start : start + count])
     return np.sqrt(power)
 
 # %% ../../nbs/metrics/intelligibility.ipynb #b510acdb
 def _segments(envelopes: np.ndarray) -> np.ndarray:
-    """A view of shape (30 frames, bands, segments)."""
-    by_band = np.ascontiguousarray(envelopes.T)
-    band, frame = by_band.strides
-    return as_strided(by_band, (_SEGMENT, _BANDS, len(envelopes) - _SEGMENT + 1), (frame, band, frame))
+    """A view of shape (30 frames, segments, bands), whose last two axes NumPy can run through as one."""
+    frame, band = envelopes.strides
+    return as_strided(envelopes, (_SEGMENT, len(envelopes) - _SEGMENT + 1, _BANDS), (frame, frame, band))
 
 
-def _norms(segments: np.ndarray) -> np.ndarray:
-    return np.sqrt(np.einsum("tbs,tbs->bs", segments, segments))
+def _segment_sums(envelopes: np.ndarray) -> np.ndarray:
+    """The sum over each run of 30 frames, put together from runs of 8, 8, 8, 4 and 2."""
+    two = envelopes[:-1] + envelopes[1:]
+    four = two[:-2] + two[2:]
+    eight = four[:-4] + four[4:]
+    return eight[:-22] + eight[8:-14] + eight[16:-6] + four[24:-2] + two[28:]
 
 
-def _centred(segments: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _centred(segments: np.ndarray, sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """`segments` without their means over time, and the norms of that."""
-    centred = segments - np.einsum("tbs->bs", segments) / _SEGMENT
-    return centred, _norms(centred)
+    centred = np.subtract(segments, sums / _SEGMENT, order="C")
+    return centred, np.sqrt(np.einsum("tsb,tsb->sb", centred, centred))
 
 
 def _correlations(clean: np.ndarray, estimate: np.ndarray, extended: bool) -> tuple[float, float]:
-    """The sum of the segments' scores, and the least movement of any envelope beside its segment's loudest band."""
+    """The sum of the segments' scores, and the least movement of any envelope beside its segment's whole level."""
     x, y = _segments(clean), _segments(estimate)
-    x_level, y_level = _norms(x), _norms(y)
+    x_level, y_level = np.sqrt(_segment_sums(clean**2)), np.sqrt(_segment_sums(estimate**2))
     if not extended:
-        y = y * (x_level / (y_level + _EPS))
+        y = np.multiply(y, x_level / (y_level + _EPS), order="C")
         np.minimum(y, _segments(clean * (1 + 10 ** (15 / 20))), out=y)
-    (x, x_spread), (y, y_spread) = _centred(x), _centred(y)
+    x, x_spread = _centred(x, _segment_sums(clean))
+    y, y_spread = _centred(y, _segment_sums(estimate) if extended else y.sum(axis=0))
     y_movement = y_spread if extended else y_spread * (y_level / (x_level + _EPS))
     pairs = ((x_spread, x_level), (y_movement, y_level))
-    movement = min(float((spread.min(axis=0) / (level.max(axis=0) + _EPS)).min()) for spread, level in pairs)
+    movement = min(float((spread / (np.einsum("sb->s", level)[:, None] + _EPS)).min()) for spread, level in pairs)
     if not extended:
-        scores = np.einsum("tbs,tbs->bs", x, y) / ((x_spread + _EPS) * (y_spread + _EPS))
+        scores = np.einsum("tsb,tsb->sb", x, y) / ((x_spread + _EPS) * (y_spread + _EPS))
         return float(scores.sum(dtype=np.float64)) / _BANDS, movement
     for segments, spread in ((x, x_spread), (y, y_spread)):
         segments *= 1 / (spread + _EPS)
-        segments -= np.einsum("tbs->ts", segments)[:, None] / _BANDS
-    xx, xy, yy = (np.einsum("tbs,tbs->ts", first, second) for first, second in ((x, x), (x, y), (y, y)))
+        segments -= np.einsum("tsb->ts", segments)[..., None] / _BANDS
+    xx, xy, yy = (np.einsum("tsb,tsb->ts", first, second) for first, second in ((x, x), (x, y), (y, y)))
     return float((xy / (np.sqrt(xx * yy) + _EPS)).sum(dtype=np.float64)) / _SEGMENT, movement
 
 # %% ../../nbs/metrics/intelligibility.ipynb #bebe3906
