@@ -21,7 +21,7 @@ def _recent_level(samples: Tensor) -> Tensor:
         functional.avg_pool1d(functional.pad(values, (_BLOCKS - 1, 0)), _BLOCKS, 1)
         for values in (power, torch.ones_like(power))
     )
-    level = (total / count + 1e-14).sqrt()
+    level = (total / count).clamp(min=1e-14).sqrt()
     return level[..., None].expand(-1, -1, -1, _BLOCK).flatten(2)[..., : samples.shape[2]]
 
 # %% ../../../nbs/recipes/denoise/demucs.ipynb #b4c788b7
@@ -51,6 +51,13 @@ class _Resampler(nn.Module):
         return functional.conv1d(samples, self.sinc / self.factor, None, self.factor, self.reach)
 
 # %% ../../../nbs/recipes/denoise/demucs.ipynb #8213a585
+def _initialise(layer: nn.Conv1d | nn.ConvTranspose1d, variance: float) -> None:
+    """PyTorch's own starting weights shrink the signal at every level, until the inner ones hear only their biases."""
+    nn.init.normal_(layer.weight, std=variance**0.5)
+    if layer.bias is not None:
+        nn.init.zeros_(layer.bias)
+
+
 class Demucs(nn.Module):
     """A causal waveform U-Net with an LSTM, from (batch, samples) to the same shape.
 
@@ -84,9 +91,14 @@ class Demucs(nn.Module):
             inner = round(hidden * growth**level)
             down = nn.Conv1d(outer, inner, kernel_size, stride)
             up = nn.ConvTranspose1d(inner, outer, kernel_size, stride)
-            self.encoders.append(nn.Sequential(down, nn.ReLU(), nn.Conv1d(inner, 2 * inner, 1), nn.GLU(1)))
+            gate_down, gate_up = nn.Conv1d(inner, 2 * inner, 1), nn.Conv1d(inner, 2 * inner, 1)
+            _initialise(down, 2 / (outer * kernel_size))
+            _initialise(gate_down, 3 / inner)
+            _initialise(gate_up, 1.5 / inner)
+            _initialise(up, (2 if level else 0.01) * stride / (inner * kernel_size))
+            self.encoders.append(nn.Sequential(down, nn.ReLU(), gate_down, nn.GLU(1)))
             last = nn.ReLU() if level else nn.Identity()
-            self.decoders.insert(0, nn.Sequential(nn.Conv1d(inner, 2 * inner, 1), nn.GLU(1), up, last))
+            self.decoders.insert(0, nn.Sequential(gate_up, nn.GLU(1), up, last))
             outer = inner
         self.lstm = nn.LSTM(outer, outer, layers, batch_first=True)
         reach = (kernel_size - 1) * sum(stride**level for level in range(depth))
@@ -101,7 +113,8 @@ class Demucs(nn.Module):
         for encoder in self.encoders:
             signal = encoder(signal)
             skips.append(signal)
-        signal = self.lstm(signal.transpose(1, 2))[0].transpose(1, 2)
+        # The reshape changes nothing, but torch.export can lose track of the length of an LSTM's output.
+        signal = self.lstm(signal.transpose(1, 2))[0].transpose(1, 2).reshape_as(signal)
         for decoder in self.decoders:
             signal = decoder(signal + skips.pop()[..., : signal.shape[2]])
         return noisy + (self.resampler.down(signal)[..., : noisy.shape[1]] * level)[:, 0]

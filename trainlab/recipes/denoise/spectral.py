@@ -68,7 +68,7 @@ def _recent_minimum(values: Tensor) -> Tensor:
 
 def _features(power: Tensor) -> Tensor:
     """From band powers of shape (batch, frames, bands) to (batch, frames, bands, features), of about unit size."""
-    power = power + 1e-12
+    power = power.clamp(min=1e-12)  # ONNX's optimiser would drop the addition of so small a number
     level = power.log()
     mean = _recent_mean(level)
     smooth = power + _earlier(power, 1)
