@@ -50,6 +50,7 @@ class Loaded:
     request: Request
     batches: list[Batch]
     failures: list[Failure] = field(default_factory=list)
+    windows: list[list[Batch]] | None = None  # the batches cut in time, once they have been
 
 # %% ../../nbs/data/batches.ipynb #324dfb3d
 def own_name(dataset: Any, index: int) -> str | None:

@@ -67,7 +67,7 @@ class Stream:
         seed_at(self.seed, "stream", epoch)
         elements, wanted = iter(self.dataset), (self.batch_size or 1) * self.accumulate
         for position in itertools.count(0, wanted):
-            taken = []
+            taken: list[Any] = []
             with torch_threads(1):
                 for number in range(wanted):
                     seed_at(self.seed, "sample", epoch, position + number)

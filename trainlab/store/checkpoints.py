@@ -2,18 +2,19 @@
 
 # %% auto #0
 __all__ = ['Checkpoint', 'checkpoints_in', 'DamagedCheckpoint', 'write_checkpoint', 'read_checkpoint', 'Keep', 'weights_in',
-           'shape_difference', 'shapes']
+           'shape_difference', 'shapes', 'load_into']
 
 # %% ../../nbs/store/checkpoints.ipynb #032c76b8
 import math
 import re
+import warnings
 import zipfile
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..errors import TrainlabError, some
+from ..errors import TrainlabError, TrainlabWarning, some
 from .files import publish
 
 # %% ../../nbs/store/checkpoints.ipynb #ebf465a9
@@ -37,6 +38,10 @@ def checkpoints_in(folder: Path) -> list[Checkpoint]:
 # %% ../../nbs/store/checkpoints.ipynb #f233f5f5
 class DamagedCheckpoint(TrainlabError):
     """A checkpoint file that is cut short, altered, or not a checkpoint."""
+
+    def warn(self) -> None:
+        """Say that this file is being passed over."""
+        warnings.warn(f"{self} The one before it is used instead.", TrainlabWarning, stacklevel=2)
 
 
 def write_checkpoint(path: Path, state: Mapping[str, Any]) -> None:
@@ -115,3 +120,14 @@ def shape_difference(before: Mapping[str, Any], now: Mapping[str, Any]) -> str |
 def shapes(weights: Mapping[str, Any]) -> dict[str, list[int]]:
     """The shape of each entry of a `state_dict`."""
     return {name: list(getattr(value, "shape", ())) for name, value in weights.items()}
+
+
+def load_into(model: Any, weights: Mapping[str, Any], origin: str) -> None:
+    """Load `weights` into a model that they fit exactly, or say how they do not and leave it alone."""
+    from torch.nn.parameter import is_lazy
+
+    model = getattr(model, "_orig_mod", model)
+    own = {name: weights.get(name) if is_lazy(value) else value for name, value in model.state_dict().items()}
+    if difference := shape_difference(shapes(weights), shapes(own)):
+        raise TrainlabError(f"The weights of {origin} do not fit this model: {difference}.")
+    model.load_state_dict(weights)

@@ -65,7 +65,7 @@ class RunFolder:
             self.about()
         elif (taken := [name for name in _OWN_NAMES if (self.path / name).exists()]) and not self.exists():
             raise TrainlabError(
-                f"{self.path} is not a run, but holds {some(taken)}, which a run would write over. Choose another folder."
+                f"{self.path} is not a run, but holds {some(taken)}, which a run would write over. Use another folder."
             )
         lock = self._lock()
         with writing(self.path):
@@ -98,14 +98,18 @@ class RunFolder:
 
     def checkpoint(self, which: str | int = "best") -> Checkpoint:
         """The "latest" checkpoint, the "best" (or the latest, while there is no best), or that of a step."""
+        return self.candidates(which)[0]
+
+    def candidates(self, which: str | int) -> list[Checkpoint]:
+        """That checkpoint, and then those that would stand in for it."""
         keep = Keep(**self.about().get("keep", {}))
         if not (scores := self.scores(keep.monitor)):
             raise TrainlabError(f"{self.path} has no checkpoint yet.")
+        latest = sorted(scores, reverse=True)
         if which in ("best", "latest"):
-            return next(iter(keep.ranked(scores) if which == "best" else ()), max(scores))
-        for at in sorted(scores, reverse=True):
-            if str(at.step) == str(which):
-                return at
+            return list(dict.fromkeys([*(keep.ranked(scores) if which == "best" else ()), *latest]))
+        if at_step := [at for at in latest if str(at.step) == str(which)]:
+            return at_step
         steps = some(sorted({at.step for at in scores}), 12)
         raise TrainlabError(f"{self.path} has no checkpoint {which!r}. Choose best, latest, or a step: {steps}.")
 

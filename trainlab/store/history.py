@@ -20,7 +20,13 @@ _TABLES = {
     "events": "kind TEXT, subject TEXT, detail TEXT, PRIMARY KEY (branch, step, kind, subject)",
     "problems": "name TEXT, sample TEXT, problem TEXT, PRIMARY KEY (branch, step, name, sample)",
     "previews": "item TEXT, role TEXT, kind TEXT, file TEXT, about TEXT, PRIMARY KEY (branch, step, item, role)",
+    "samples": "role TEXT, first INT, data BLOB, PRIMARY KEY (branch, step, role)",
+    "incidents": "id INT, kind TEXT, samples TEXT, detail TEXT, PRIMARY KEY (id)",
     "branches": "parent INT, PRIMARY KEY (branch)",  # step is where it leaves its parent
+}
+_UNSTAMPED = {
+    "position": "branch INT, step INT, epoch INT, seconds REAL",
+    "names": "role TEXT, sample INT, name TEXT, PRIMARY KEY (role, sample)",
 }
 _ROWS_PER_STATEMENT = 500  # each statement takes the interpreter's lock back from the training thread once
 
@@ -70,7 +76,8 @@ class History:
                 connection.execute(
                     f"CREATE TABLE IF NOT EXISTS {table} (branch INT, step INT, {columns}) WITHOUT ROWID"
                 )
-            connection.execute("CREATE TABLE IF NOT EXISTS position (branch INT, step INT, epoch INT, seconds REAL)")
+            for table, columns in _UNSTAMPED.items():
+                connection.execute(f"CREATE TABLE IF NOT EXISTS {table} ({columns})")
 
     def commit(
         self, rows: Mapping[str, Sequence[tuple[Any, ...]]], position: Position, *, rewind: bool = False
@@ -89,12 +96,16 @@ class History:
             )
 
     def query(self, sql: str, *values: Any) -> list[tuple[Any, ...]]:
-        """The rows that a SELECT gives."""
+        """The rows that a SELECT gives. A table that the run has not made, or not yet, is empty."""
+        if not self.path.exists() and not (self.path.parent / "checkpoints").exists():
+            return []
         try:
             # Not read-only: after a kill in mid-commit, the first reader must roll the journal back.
             with self._connection("rw") as connection:
                 return connection.execute(sql, values).fetchall()
         except sqlite3.DatabaseError as error:
+            if str(error).removeprefix("no such table: ") in _TABLES | _UNSTAMPED:
+                return []
             raise TrainlabError(f"Cannot read {self.path}: {error}. Restore it from a copy of the run.") from None
 
     def position(self) -> Position:
@@ -117,7 +128,8 @@ class History:
         """The names that have a value on a line. It hops from name to name, so a long run costs no more."""
         hops = """WITH RECURSIVE hop(name) AS (SELECT min(name) FROM scalars WHERE branch = ?1 UNION ALL
             SELECT (SELECT min(name) FROM scalars WHERE branch = ?1 AND name > hop.name) FROM hop WHERE name NOTNULL)
-            SELECT name FROM hop WHERE EXISTS (SELECT 1 FROM scalars WHERE branch = ?1 AND name = hop.name AND step <= ?2)"""
+            SELECT name FROM hop
+            WHERE EXISTS (SELECT 1 FROM scalars WHERE branch = ?1 AND name = hop.name AND step <= ?2)"""
         return sorted({name for line in lineage.ends.items() for (name,) in self.query(hops, *line)})
 
     def value(self, name: str, lineage: Lineage, step: int | None = None) -> float | None:

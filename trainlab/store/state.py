@@ -35,7 +35,7 @@ def frozen(state: Any, where: str = "state", _copies: dict[Any, torch.Tensor] | 
     if isinstance(state, deque):
         return {_TAG: "deque", "items": frozen(list(state), where, copies), "maxlen": state.maxlen}
     if isinstance(state, Mapping):
-        kind = type(state) if type(state) in (OrderedDict, Counter) else dict
+        kind: Any = type(state) if type(state) in (OrderedDict, Counter) else dict
         keys = [key.item() if isinstance(key, np.generic) else frozen(key, where) for key in state]
         values = [frozen(value, f"{where}[{key!r}]", copies) for key, value in state.items()]
         return _with_versions(kind(dict(zip(keys, values, strict=True))), state)

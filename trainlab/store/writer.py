@@ -11,7 +11,7 @@ import re
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from .checkpoints import Checkpoint, Keep, checkpoints_in, write_checkpoint
 from .files import PARTIAL, publish, strict_json, writing
 from .folder import RunFolder
 from .history import Position
+from .samples import Pending, packed
 from .secrets import scrubbed
 
 # %% ../../nbs/store/writer.ipynb #55c7fbcb
@@ -80,6 +81,7 @@ class Rows:
     def __init__(self, position: Position) -> None:
         self.position = position
         self._rows: dict[str, list[tuple[Any, ...]]] = defaultdict(list)
+        self._samples: dict[str, list[Pending]] = defaultdict(list)
 
     def add(self, table: str, *cells: Any) -> None:
         """Add a row at the current branch and step."""
@@ -91,12 +93,23 @@ class Rows:
         branch, step, _, seconds = self.position
         self._rows["scalars"] += [(branch, step, epoch, seconds, name, value) for name, value in values.items()]
 
+    def samples(self, role: str, epoch: int, indexes: Sequence[int], values: Any) -> None:
+        """Add the losses of a batch's samples."""
+        self._samples[role].append((self.position.step, epoch, indexes, values))
+
+    def names(self, role: str, named: Iterable[tuple[int, str]]) -> None:
+        """Say what the samples at some indexes are called."""
+        self._rows["names"] += [(role, index, _text(name)) for index, name in named]
+
     def event(self, kind: str, subject: str = "", **detail: Any) -> None:
         """Record something that was done to the run, such as a change of an option."""
         self.add("events", kind, subject, json.dumps(detail))
 
     def take(self) -> dict[str, list[tuple[Any, ...]]]:
         """The rows so far, by table. They are forgotten here."""
+        while self._samples:
+            role, pending = self._samples.popitem()
+            self._rows["samples"].append((self.position.branch, pending[-1][0], role, *packed(pending)))
         rows, self._rows = self._rows, defaultdict(list)
         return rows
 
@@ -127,7 +140,8 @@ class RunWriter(Rows):
         """Call `work` on the writer's thread to add rows at this step, before any later checkpoint is published."""
         then = Rows(self.position)
         self.flush()
-        self._jobs.add(lambda: (work(then), self.folder.history.commit(then.take(), then.position)))
+        self._jobs.add(lambda: work(then))
+        self._jobs.add(lambda: self.folder.history.commit(then.take(), then.position))
 
     def preview(self, item: str, media: Mapping[str, Media], fixed: Collection[str] = ()) -> None:
         """Write an item's media by role. Those in `fixed`, such as the input, have one file for all steps."""

@@ -1,0 +1,29 @@
+from . import audio as audio
+from . import metrics as metrics
+from .data.batches import pad_collate as pad_collate
+from .data.mixing import MixedAudio as MixedAudio
+from .data.pairs import PairedAudio as PairedAudio
+from .errors import TrainlabError as TrainlabError
+from .errors import TrainlabWarning as TrainlabWarning
+from .loop.goals import Goal as Goal
+from .loop.logs import log as log
+from .loop.losses import Loss as Loss
+from .loop.losses import per_sample as per_sample
+from .loop.plugins import Plugin as Plugin
+from .loop.results import Result as Result
+from .loop.schedules import Schedule as Schedule
+from .loop.schedules import warmup_cosine as warmup_cosine
+from .loop.triggers import epochs as epochs
+from .loop.triggers import minutes as minutes
+from .loop.triggers import steps as steps
+from .metrics.previews import audio_media as audio_media
+from .metrics.scorers import ScoreTraining as ScoreTraining
+from .recipes.registry import recipe as recipe
+from .run import Run as Run
+from .run import find_runs as find_runs
+from .samples import data_samples as data_samples
+from .store.writer import Media as Media
+from .trainer.api import Trainer as Trainer
+from .trainer.setup import EvalSet as EvalSet
+
+__version__: str
