@@ -19,7 +19,7 @@ import yaml
 from .errors import TrainlabError
 from .store import inbox
 from .store.checkpoints import DamagedCheckpoint, load_into, read_checkpoint, weights_in
-from .store.folder import RunFolder
+from .store.folder import RunFolder, run_folders
 from .store.samples import sample_table
 
 if TYPE_CHECKING:
@@ -206,12 +206,4 @@ class Run(Records):
 
 def find_runs(root: str | os.PathLike[str] = "runs") -> list[Run]:
     """The runs in and below the folder `root`."""
-    if not Path(root).expanduser().is_dir():
-        raise TrainlabError(f"There is no folder {root}.")
-    found = []
-    for folder, inner, files in os.walk(Path(root).expanduser()):
-        inner[:] = sorted(name for name in inner if not name.startswith("."))
-        if "run.json" in files and "history.sqlite" in files:
-            found.append(Run(folder))
-            inner.clear()
-    return found
+    return [Run(path) for path in run_folders(root)]

@@ -117,7 +117,7 @@ class Driver(Commands):
         on_close: Callable[[], object] = bool,
     ) -> None:
         """Train until the goal, a stop, `interrupted()`, or `last_step` if it is given in the goal's place."""
-        self.gate.thread, self._interrupted = threading.get_ident(), interrupted
+        self.gate.thread, self.interrupted = threading.get_ident(), interrupted
         heard = listener.set(
             lambda name, value: self.training.record({name if "/" in name else f"train/{name}": float(value)})
         )
@@ -157,7 +157,7 @@ class Driver(Commands):
     def _train(self, last_step: int | None) -> str | None:
         stint, training, flushed = self.stint, self.training, time.monotonic()
         reason = None if last_step is not None else stint.goal.reached(training, stint.parts.monitor)
-        while not reason and training.step != last_step and not self._interrupted() and self.gate.may_step(self._idle):
+        while not reason and training.step != last_step and not self.interrupted() and self.gate.may_step(self._idle):
             if self.status == "paused":
                 self._set_status("running")
             training.watch.lap(None)
@@ -214,7 +214,7 @@ class Driver(Commands):
             self.stint.save()
             self.stint.writer.wait()
         self._take_requests()
-        if self._interrupted():
+        if self.interrupted():
             self.stop()
 
     def _take_requests(self) -> None:

@@ -1,0 +1,45 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: setup demo lab export test lint test-notebooks test-processes bench
+
+setup: $(READY)
+
+$(READY): pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: $(READY)
+	$(BIN)/trainlab train denoise $(ARGS)
+
+lab: $(READY)
+	$(BIN)/trainlab lab $(ARGS)
+
+# After editing a notebook.
+export: $(READY)
+	$(BIN)/ruff format --quiet nbs tests
+	$(BIN)/nbdev_clean
+	$(BIN)/nbdev_export
+
+test: lint test-notebooks test-processes
+
+lint: $(READY)
+	$(BIN)/ruff check nbs trainlab tests
+	$(BIN)/ruff format --check nbs tests
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	$(BIN)/python tests/check_export.py
+
+# Two notebooks at a time, so each gets one thread.
+test-notebooks: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/nbdev_test --n_workers 2
+
+test-processes: $(READY)
+	$(BIN)/pytest
+
+# One after another: measure when nothing else runs.
+bench: $(READY)
+	@for script in tests/benchmarks/bench_$(or $(ONLY),*).py; do echo "== $$script"; $(BIN)/python $$script || exit; done
