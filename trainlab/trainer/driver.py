@@ -148,7 +148,8 @@ class Driver(Commands):
                 validator.score(baseline, scores)  # type: ignore[arg-type]
             numbers = scores if isinstance(baseline, nn.Module) else baseline
             stint.writer.describe(baseline={name: float(value) for name, value in numbers.items()})
-        stint.writer.describe(total_steps=stint.total_steps())
+        per_epoch = None if stint.loop.windows else stint.loop.source.steps_per_epoch
+        stint.writer.describe(total_steps=stint.total_steps(), steps_per_epoch=per_epoch)
         training.watch.lap(None)
         training.tell("on_start")
         if stint.is_new:
