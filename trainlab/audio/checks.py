@@ -62,7 +62,7 @@ def _sharpest_gap(samples: np.ndarray, rate: int) -> tuple[float, float]:
         *(np.square(samples[at[:, None] + steps], dtype=float).mean(1) for at in (starts - beside, stops))
     )
     step = float(np.abs(samples[~zero]).min())  # a quiet recording reaches zero by rounding
-    return max(math.sqrt(levels.max()) - 2 * step, 0), float(starts[levels.argmax()] / rate)
+    return max(math.sqrt(levels.max()) - 6 * step, 0), float(starts[levels.argmax()] / rate)
 
 # %% ../../nbs/audio/checks.ipynb #b1be602c
 _FRAME = 512

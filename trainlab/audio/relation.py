@@ -16,15 +16,16 @@ from .io import resample
 # %% ../../nbs/audio/relation.ipynb #fe847c04
 @dataclass(slots=True)
 class Relation:
-    """Measurements of a pair. Those from `gain` on are taken after any clear `lag` has been undone."""
+    """Measurements of a pair. Those from `gain` on are taken after the `lag` has been undone."""
 
     match: float  # the peak of the cross-correlation, in units of its own noise; under about 8 for unrelated sides
     correlation: float  # the plain one, at no lag
     clear: bool  # whether that peak stands alone
-    lag: float  # the seconds by which the input is behind the target, if the peak is clear
+    lag: float  # the seconds by which the input is behind the target
     tail: float  # the correlation's power after the peak over that before it: 1 unless the input is reverberant
     cut: float = 0.0  # how loud, beside its RMS, the target is next to padding that the input does not share
     gain: float = 1.0  # of the target within the input; negative if one side is inverted
+    swell: float = 1.0  # the same from magnitudes alone, where the target is strongest, which holds in a room
     snr: float = 0.0  # in decibels, of the target against the rest of the input
     dependence: float = 0.0  # how much that rest follows the target, from 0 to 1
     reverse: float = 0.0  # the same, with the sides exchanged
@@ -50,19 +51,30 @@ def _response(noisy: np.ndarray, clean: np.ndarray) -> np.ndarray:
     return response / (1.48 * np.median(np.abs(around)) + 1e-12)
 
 
+def _tail(heights: np.ndarray, centre: int, rate: int) -> float:
+    lags = np.arange(rate // 500, rate // 12)
+    before, after = (np.square(heights.take(centre + way * lags, mode="wrap")).mean() + 1e-3 for way in (-1, 1))
+    return float(after / before)
+
+
+def _steepest_step(heights: np.ndarray, span: int) -> int:
+    totals = np.square(heights, dtype=float).cumsum()
+    powers = np.log(totals[span:] - totals[:-span] + span)
+    return int(np.abs(powers[span:] - powers[:-span]).argmax()) + span
+
+
 def _alignment(noisy: np.ndarray, clean: np.ndarray, rate: int) -> Relation:
-    response = _response(noisy, clean)
-    heights, middle, near, far = np.abs(response), len(response) // 2, rate // 500, rate // 12
-    at = int(heights.argmax())
-    match = float(heights[at])
-    heights[max(at - near, 0) : at + near + 1] = 0
-    clear = bool(match > max(9, 1.6 * heights.max()))
+    heights, shared = np.abs(_response(noisy, clean)), min(len(noisy), len(clean))
+    middle, near, at = len(heights) // 2, rate // 500, int(heights.argmax())
+    match, correlation = float(heights[at]), float((noisy[:shared] * clean[:shared]).mean())
+    earlier, later = heights[: max(at - near, 0)].max(initial=0), heights[at + near + 1 :].max(initial=0)
+    clear = bool(match > 9 and (match > 1.6 * max(earlier, later) or match > max(3 * earlier, 1.1 * later)))
     centre = at if clear else middle
-    before, after = (np.square(heights.take(centre + way * np.arange(near, far), mode="wrap")) for way in (-1, 1))
-    shared = min(len(noisy), len(clean))
-    correlation = float((noisy[:shared] * clean[:shared]).mean())
-    tail = float((after.mean() + 1e-3) / (before.mean() + 1e-3))
-    return Relation(match, correlation, clear, (centre - middle) / rate, tail)
+    if not clear and abs(correlation) < 0.5:  # a room with no direct path still has an onset
+        step = _steepest_step(heights, rate // 50)
+        if abs(step - middle) > rate // 100 and not 1 / 3 < _tail(heights, step, rate) < 3:
+            centre = step
+    return Relation(match, correlation, clear, (centre - middle) / rate, _tail(heights, centre, rate))
 
 # %% ../../nbs/audio/relation.ipynb #90280106
 _FRAME, _BINS, _BANDS = 512, 8, 30  # resamplers differ in the two bands above those
@@ -153,11 +165,13 @@ def relate(noisy: np.ndarray, clean: np.ndarray, rates: tuple[int, int]) -> Rela
     noisy, clean = noisy[max(shift, 0) :], clean[max(-shift, 0) :]
     if (shared := min(len(noisy), len(clean))) < 4 * _FRAME:
         return found
-    found.cut = _cut(noisy[:shared], clean[:shared], rate)
+    found.cut = max(_cut(noisy[:shared], clean[:shared], rate) - 4 / 32768 / levels[1], 0)
     ours, theirs, both = _cells(noisy[:shared], clean[:shared])
     floor = _STEP_POWER / min(*levels, 1) ** 2 + 1e-5 * ours.mean()
     gain, rest, votes = _fit(ours, theirs, both, floor)
     found.gain, wanted = gain * levels[0] / levels[1], gain**2 * theirs
+    strongest = theirs >= np.quantile(theirs[::2], 0.95)
+    found.swell = math.sqrt(np.median(ours[strongest] / (theirs[strongest] + 1e-12))) * levels[0] / levels[1]
     found.snr = 10 * math.log10((wanted.sum() + 1e-12) / (rest.sum() + 1e-12))
     found.dependence = _dependence(votes, theirs)
     found.in_time, frame = _strongest(votes, (4, 16, 64))

@@ -9,6 +9,7 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import scipy.fft
@@ -164,6 +165,10 @@ class MixedAudio(Dataset[tuple[torch.Tensor, torch.Tensor]]):
     def sample_id(self, index: int) -> str:
         """The path of the item's clean file, relative to its folder."""
         return self.names[range(len(self))[index] % len(self.names)]
+
+    def audio_files(self, index: int) -> tuple[Path, ...]:
+        """The item's clean file, which the search for suspects checks."""
+        return (self._sources.clean.folder / self.sample_id(index),)
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
         index = range(len(self))[index]

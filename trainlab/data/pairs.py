@@ -100,6 +100,10 @@ class PairedAudio(Dataset[tuple[torch.Tensor, torch.Tensor]]):
         """The noisy file and the clean file."""
         return self.noisy / self.names[index], self.clean / self._partners[self.names[index]]
 
+    def audio_files(self, index: int) -> tuple[Path, ...]:
+        """The files that the search for suspects checks."""
+        return self.paths(index)
+
     @property
     def lengths(self) -> list[int]:
         """The number of samples in each item, from the files' headers; 0 for a whole clip that cannot be read."""

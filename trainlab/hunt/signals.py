@@ -183,38 +183,45 @@ def _pair_faults(case: _Case, samples: Sequence[Examined], wet: np.ndarray) -> N
     case.fault((clear == 1) & (gain < 0) & ~wet, lambda at: "inverted polarity: the target is upside down in the input")
     exchanged = (dependence > 0.1) & (reverse < dependence / 5) & ~wet
     case.fault(exchanged, lambda at: "the target is the input plus noise, as if the sides were exchanged or swapped")
-    for among in (wet, ~wet):
-        case.odd(among * _against_fellows(np.abs(lag), 0.0002, case.sound & among, among is wet), offset)
+    echoing = _column(relations, "tail") < 1 / 3
+    case.fault(echoing, lambda at: "the target is reverberant and the input is not, as if the sides were exchanged")
+    case.odd(_against_fellows(case, np.abs(lag) * ~wet, 0.0002, wet, _ROOM_DELAY), offset)
 
 
-def _against_fellows(values: np.ndarray, tolerance: float, among: np.ndarray, wet: bool) -> np.ndarray:
-    if np.count_nonzero(among & np.isfinite(values)) >= (8 if wet else 3):
-        return unusual(values, tolerance * (1 + wet), among)
-    return np.zeros(len(values)) if wet else np.maximum(values, 0) / (4 * tolerance)
+def _against_fellows(case: _Case, values: np.ndarray, tolerance: float, wet: np.ndarray, in_room: float) -> np.ndarray:
+    """Strengths within the dry pairs and the reverberant ones. `in_room` is as much as a room can explain."""
+    dry, damp = (case.sound & among & np.isfinite(values) for among in (~wet, wet))
+    few = 0.15 * case.sound.sum()
+    of_dry = unusual(values, tolerance, dry) if dry.sum() >= max(3, few) else values / (3 * tolerance)
+    of_wet = unusual(values, 1.8 * tolerance, damp) if damp.sum() >= max(8, few) else values / in_room
+    return np.where(wet, of_wet, of_dry).clip(min=0)
 
 # %% ../../nbs/hunt/signals.ipynb #f07d82b9
 _STRAYS = (
-    ("dependence", 0.035, "the input is not the target plus unrelated noise"),
-    ("in_time", 0.09, "the target departs from the input around {0.time:.2f} s"),
-    ("in_band", 0.08, "the target departs from the input around {0.frequency:.0f} Hz"),
-    ("excess", 3, "the target holds sound that the input lacks, {0.excess:.0f} dB above it"),
-    ("cut", 0.3, "the target starts or stops abruptly, while the input runs on"),
+    ("dependence", 0.035, 0.12, "the input is not the target plus unrelated noise"),
+    ("in_time", 0.09, 0.4, "the target departs from the input around {0.time:.2f} s"),
+    ("in_band", 0.08, 0.6, "the target departs from the input around {0.frequency:.0f} Hz"),
+    ("excess", 3, 10, "the target holds sound that the input lacks, {0.excess:.0f} dB above it"),
+    ("cut", 0.3, 0.6, "the target starts or stops abruptly, while the input runs on"),
 )
 
 
 def _pair_oddities(case: _Case, relations: Sequence[Relation | None], wet: np.ndarray) -> None:
-    def odd(values: np.ndarray, tolerance: float, words: Callable[[Any], str], weak: bool = False) -> None:
-        damp, dry = (_against_fellows(values, tolerance, case.sound & among, among is wet) for among in (wet, ~wet))
-        case.odd(np.where(wet, damp, dry), lambda at: words(relations[at]), weak)
+    def odd(values: np.ndarray, tolerance: float, in_room: float, words: Callable[[Any], str]) -> None:
+        case.odd(_against_fellows(case, values, tolerance, wet, in_room), lambda at: words(relations[at]))
 
     gain = np.where(_column(relations, "clear") == 1, _column(relations, "gain"), np.nan)
-    for way in (1, -1):
-        odd(way * _decibels(gain), 2, lambda one: f"the target's gain is {1 / abs(one.gain):.3g}× that in the input")
-    odd(-np.sign(gain), 0.5, "inverted polarity, unlike the other pairs".format)
-    for name, tolerance, words in _STRAYS:
-        odd(_column(relations, name), tolerance, words.format)
-    odd(_column(relations, "missing"), 12, "the target falls silent where the input is loud".format, weak=True)
-    odd(-np.log(_column(relations, "match") + 1), 1.5, "the target is hard to find in the input".format, weak=True)
+    size = np.where(wet, _column(relations, "swell"), np.abs(gain))
+    for away in (_decibels(size), -_decibels(size)):
+        strengths = _against_fellows(case, away, 2, wet, 18)
+        case.odd(strengths, lambda at: f"the target's gain is {1 / (size[at] + 1e-12):.3g}× that in the input")
+    odd(-np.sign(gain), 0.5, 1.1, lambda one: "inverted polarity, unlike the other pairs")
+    for name, tolerance, in_room, words in _STRAYS:
+        odd(_column(relations, name), tolerance, in_room, words.format)
+    missing, match, tail = (_column(relations, name) for name in ("missing", "match", "tail"))
+    case.odd(case.unusual(missing, 12), lambda at: "the target falls silent where the input is loud", weak=True)
+    case.odd(case.unusual(-np.log(match + 1), 1.5), lambda at: "the target is hard to find in the input", weak=True)
+    case.odd(case.unusual(np.abs(np.log(tail)), 1), lambda at: "one side echoes, unlike in the other pairs", weak=True)
 
 # %% ../../nbs/hunt/signals.ipynb #ebfa3d89
 def weigh_signals(
