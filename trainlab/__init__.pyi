@@ -3,6 +3,8 @@ from . import metrics as metrics
 from .data.batches import pad_collate as pad_collate
 from .data.mixing import MixedAudio as MixedAudio
 from .data.pairs import PairedAudio as PairedAudio
+from .deploy.export import export_onnx as export_onnx
+from .deploy.runtime import Exported as Exported
 from .errors import TrainlabError as TrainlabError
 from .errors import TrainlabWarning as TrainlabWarning
 from .loop.goals import Goal as Goal
@@ -19,11 +21,20 @@ from .loop.triggers import steps as steps
 from .metrics.previews import audio_media as audio_media
 from .metrics.scorers import ScoreTraining as ScoreTraining
 from .recipes.registry import recipe as recipe
+from .recipes.samplernn.generation import generate as generate
+from .recipes.samplernn.widget import generation_widget as generation_widget
 from .run import Run as Run
+from .run import compare as compare
 from .run import find_runs as find_runs
 from .samples import data_samples as data_samples
 from .store.writer import Media as Media
 from .trainer.api import Trainer as Trainer
 from .trainer.setup import EvalSet as EvalSet
+from .ui.listening import listen as listen
+from .ui.media import image_media as image_media
+from .ui.media import register_viewer as register_viewer
+from .ui.plots import Plot as Plot
+from .ui.report import export_history as export_history
+from .ui.report import write_report as write_report
 
 __version__: str

@@ -1,0 +1,225 @@
+// Draws the blocks that trainlab.ui.pages describes, in a widget and in a page alike.
+// Only an "html" block is markup; every other string goes in through textContent.
+
+function add(parent, tag, className = "", text = "") {
+  const node = document.createElement(tag);
+  node.className = className;
+  node.textContent = text;
+  return parent.appendChild(node);
+}
+
+function html(root) {
+  return { update: (block) => (root.innerHTML = block.html) };
+}
+
+function charts(root, host) {
+  root.className = "tl-charts";
+  const panels = new Map();
+  let latest, Plotly, held = false, owed = false, gone = false;
+  const release = () => setTimeout(() => { held = false; if (owed) draw(); }, 50);
+  root.addEventListener("pointerdown", () => (held = true), true); // a redraw would end a drag or swallow a click
+  window.addEventListener("pointerup", release, true);
+  const sizes = new ResizeObserver(() => draw());
+  sizes.observe(root);
+
+  function listen(plot, key) {
+    plot.on("plotly_click", ({ points: [point] }) => {
+      if (point.customdata !== undefined)
+        host.send({ event: "point", key, trace: point.data.meta ?? "", value: point.customdata });
+    });
+    plot.on("plotly_relayout", (change) => {
+      if (change["xaxis.autorange"]) host.send({ event: "zoom", range: null });
+      else if ("xaxis.range[0]" in change || "xaxis.range[1]" in change)
+        host.send({ event: "zoom", range: plot.layout.xaxis.range });
+    });
+  }
+
+  function draw() {
+    owed = held;
+    if (held || gone || !Plotly || !root.clientWidth) return;
+    const keys = latest.figures.map((figure) => figure.key);
+    for (const [key, panel] of panels)
+      if (!keys.includes(key)) { Plotly.purge(panel.plot); panel.box.remove(); panels.delete(key); }
+    latest.figures.forEach((figure, place) => {
+      if (!panels.has(figure.key)) {
+        const box = add(root, "div");
+        box.dataset.key = figure.key;
+        panels.set(figure.key, { box, title: add(box, "div", "tl-chart-title"), plot: add(box, "div") });
+      }
+      const { box, title } = panels.get(figure.key);
+      box.className = figure.wide ? "tl-chart tl-wide" : "tl-chart";
+      box.style.order = place;
+      title.textContent = figure.title;
+      add(title, "span", "tl-quiet", figure.note ?? "");
+    });
+    for (const figure of latest.figures) {
+      const panel = panels.get(figure.key), width = panel.box.clientWidth;
+      const text = JSON.stringify([figure.data, figure.layout, width]), first = !panel.text;
+      if (text === panel.text) continue;
+      panel.text = text;
+      const [data, layout] = JSON.parse(text); // plotly writes into what it is given
+      const config = {
+        displaylogo: false, typesetMath: false, doubleClick: "autosize", showTips: false,
+        modeBarButtons: [["zoom2d", "pan2d", "autoScale2d", "toImage"]],
+      };
+      if (layout.scene) delete config.modeBarButtons;
+      Plotly.react(panel.plot, data, { ...layout, width }, config);
+      if (first) listen(panel.plot, figure.key);
+    }
+  }
+
+  return {
+    update(block) {
+      latest = block;
+      if (Plotly) draw();
+      else host.plotly().then((library) => { Plotly = library; draw(); });
+    },
+    remove() {
+      gone = true;
+      sizes.disconnect();
+      window.removeEventListener("pointerup", release, true);
+      for (const panel of panels.values()) Plotly.purge(panel.plot);
+    },
+  };
+}
+
+function player(root) {
+  root.className = "tl-player";
+  root.tabIndex = 0;
+  let block, cards = [], role = null, position = 0, playing = false;
+  const current = () => cards.find((card) => card.role === role);
+  const now = () => (playing && current()?.audio.readyState ? current().audio.currentTime : position);
+
+  function paint() {
+    for (const card of cards) {
+      const on = playing && card.role === role;
+      card.box.classList.toggle("tl-playing", on);
+      const words = `${on ? "Pause" : "Play"} ${card.role}`;
+      if (card.button.textContent !== words) card.button.textContent = words;
+      card.cursor.style.left = `${Math.min(100, (100 * now()) / block.seconds)}%`;
+    }
+  }
+  function follow() {
+    paint();
+    if (playing) requestAnimationFrame(follow);
+  }
+  function halt() {
+    position = now();
+    playing = false;
+    for (const card of cards) card.audio.pause();
+    paint();
+  }
+  function play(wanted, from) {
+    window.dispatchEvent(new Event("trainlab-play")); // halts every player, this one too
+    [role, position, playing] = [wanted, from ?? position, true];
+    const { audio } = current();
+    audio.currentTime = position;
+    audio.play().catch((error) => error.name === "AbortError" || halt());
+    follow();
+  }
+  const toggle = (wanted) => (playing && wanted === role ? halt() : play(wanted));
+  window.addEventListener("trainlab-play", halt);
+  root.addEventListener("keydown", (event) => {
+    const card = cards[Number(event.key) - 1];
+    if (card) { toggle(card.role); event.stopPropagation(); }
+  });
+  root.dataset.lmSuppressShortcuts = "true"; // in JupyterLab a digit would turn the cell into a heading
+
+  function card(row, clip) {
+    const box = add(row, "div", "tl-clip"), button = add(box, "button", "tl-button");
+    box.dataset.role = clip.role;
+    const picture = add(box, "div", "tl-picture"), audio = add(box, "audio");
+    Object.assign(add(picture, "img", "tl-wave"), { src: clip.wave, alt: "waveform" });
+    const spectrum = add(picture, "div", "tl-spectrum");
+    const image = Object.assign(add(spectrum, "img"), { src: clip.spectrogram, alt: "spectrogram" });
+    for (const node of [image, picture.firstChild]) node.style.width = `${(100 * clip.seconds) / block.seconds}%`;
+    image.style.height = `${(100 * clip.top) / block.top}%`;
+    for (const [at, label] of block.frequencies) add(spectrum, "span", "", label).style.bottom = `${100 * at}%`;
+    const axis = add(box, "div", "tl-axis");
+    for (const [at, label] of block.times) add(axis, "span", "", label).style.left = `${100 * at}%`;
+    add(box, "div", "tl-scores", clip.scores);
+    for (const flag of clip.flags) add(box, "div", "tl-flag", flag);
+    audio.src = clip.sound;
+    audio.onended = () => { halt(); position = 0; paint(); };
+    button.onclick = () => toggle(clip.role);
+    picture.onclick = (event) => {
+      const { left, width } = picture.getBoundingClientRect();
+      play(clip.role, (block.seconds * (event.clientX - left)) / width);
+    };
+    return { role: clip.role, box, button, audio, cursor: add(picture, "div", "tl-cursor") };
+  }
+
+  return {
+    update(next) {
+      const same = block?.item === next.item, goOn = playing && same;
+      halt();
+      block = next;
+      if (!same) position = 0;
+      root.replaceChildren();
+      const row = add(root, "div", "tl-clips");
+      cards = block.clips.map((clip) => card(row, clip));
+      const legend = add(root, "div", "tl-legend tl-quiet");
+      add(legend, "span", "", block.scale[0]);
+      add(legend, "span", "tl-colours").style.background = `linear-gradient(to right, ${block.colours})`;
+      add(legend, "span", "", block.scale[1]);
+      add(legend, "span", "", block.note);
+      if (goOn && current()) play(role);
+      else paint();
+    },
+    remove() {
+      halt();
+      window.removeEventListener("trainlab-play", halt);
+    },
+  };
+}
+
+function table(root, host) {
+  root.className = "tl-paged";
+  return {
+    update(block) {
+      root.replaceChildren();
+      const grid = add(root, "table", "tl-table"), head = add(add(grid, "thead"), "tr"), body = add(grid, "tbody");
+      block.columns.forEach((name, column) => {
+        const sorted = block.sorted === column, cell = add(head, "th", block.numeric[column] ? "tl-number" : "");
+        if (sorted) cell.ariaSort = block.descending ? "descending" : "ascending";
+        const button = add(cell, "button", "", name + (sorted ? (block.descending ? " ↓" : " ↑") : ""));
+        button.onclick = () => host.send({ event: "sort", column });
+      });
+      for (const [row, cells] of block.rows) {
+        const line = add(body, "tr", row === block.selected ? "tl-selected" : "");
+        cells.forEach((text, column) => add(line, "td", block.numeric[column] ? "tl-number" : "", text));
+        line.tabIndex = 0;
+        line.onclick = () => host.send({ event: "select", row });
+        line.onkeydown = (event) => event.key === "Enter" && line.click();
+      }
+      if (block.pages < 2) return;
+      const foot = add(root, "div", "tl-legend");
+      for (const [words, page] of [["Previous", block.page - 1], ["Next", block.page + 1]]) {
+        const button = add(foot, "button", "tl-button", words);
+        button.disabled = page < 0 || page >= block.pages;
+        button.onclick = () => host.send({ event: "page", page });
+      }
+      add(foot, "span", "tl-quiet", block.place);
+    },
+  };
+}
+
+// Keeps `root` showing a list of blocks. `host.send` takes the user's actions, and `host.plotly` promises plotly.js.
+function mount(root, host) {
+  const kinds = { html, charts, player, table }, slots = [];
+  const drop = (from) => slots.splice(from).forEach((slot) => { slot.view.remove?.(); slot.node.remove(); });
+  root.classList.add("tl-blocks");
+  return (blocks) => {
+    blocks.forEach((block, at) => {
+      if (slots[at]?.type !== block.type) {
+        drop(at);
+        const node = add(root, "div");
+        slots.push({ type: block.type, node, view: kinds[block.type](node, host) });
+      }
+      const text = JSON.stringify(block);
+      if (text !== slots[at].text) slots[at].view.update(block);
+      slots[at].text = text;
+    });
+    drop(blocks.length);
+  };
+}
