@@ -17,6 +17,8 @@ from ..trainer.api import Trainer
 # %% ../../nbs/recipes/registry.ipynb #e1a060a8
 RECIPES = {
     "denoise": "Denoise",
+    "ocr": "OCR",
+    "samplernn": "SampleRNNRecipe",
 }
 
 
