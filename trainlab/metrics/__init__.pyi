@@ -11,3 +11,6 @@ from .ratios import SISDR as SISDR
 from .ratios import SNR as SNR
 from .ratios import si_sdr as si_sdr
 from .ratios import snr as snr
+from .text import CER as CER
+from .text import TextAccuracy as TextAccuracy
+from .text import cer as cer
