@@ -4,9 +4,16 @@ from .data.batches import pad_collate as pad_collate
 from .data.mixing import MixedAudio as MixedAudio
 from .data.pairs import PairedAudio as PairedAudio
 from .deploy.export import export_onnx as export_onnx
+from .deploy.runs import Export as Export
 from .deploy.runtime import Exported as Exported
 from .errors import TrainlabError as TrainlabError
 from .errors import TrainlabWarning as TrainlabWarning
+from .hunt.audit import audit as audit
+from .hunt.exclusions import read_exclusions as read_exclusions
+from .hunt.exclusions import write_csv as write_csv
+from .hunt.exclusions import write_exclusions as write_exclusions
+from .hunt.policies import Guard as Guard
+from .hunt.watched import WatchedLoss as WatchedLoss
 from .loop.goals import Goal as Goal
 from .loop.logs import log as log
 from .loop.losses import Loss as Loss

@@ -4,6 +4,7 @@
 __all__ = ['train', 'resume', 'options']
 
 # %% ../../nbs/cli/training.ipynb #efe1abd0
+import warnings
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -26,7 +27,11 @@ def _fit(recipe: Any, trainer: Any) -> None:
     )
     if (schedule := config.get("scheduler", {})).get("name") == "cosine" and (last or 0) > schedule["steps"]:
         print(f"The learning rate stays at its lowest from step {schedule['steps']} on. scheduler.steps changes that.")
-    run = trainer.fit()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Training stopped and saved")
+        run = trainer.fit()
+    if trainer.driver.halted:
+        raise TrainlabError(f"Training stopped and saved at step {run.step}. {trainer.driver.halted}")
     if run.status != "finished":
         print(f"Or carry on with: trainlab resume {run.path}")
         raise typer.Exit(130 if trainer.driver.interrupted() else 0)

@@ -5,7 +5,7 @@ __all__ = ['Batch', 'Failure', 'Loaded', 'own_name', 'sample_name', 'Keys', 'map
            'pad_collate']
 
 # %% ../../nbs/data/batches.ipynb #f3cf4ca2
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -50,7 +50,21 @@ class Loaded:
     request: Request
     batches: list[Batch]
     failures: list[Failure] = field(default_factory=list)
+    rows: Sequence[Sequence[int]] | None = None  # which rows of each of the request's parts were asked for, if not all
     windows: list[list[Batch]] | None = None  # the batches cut in time, once they have been
+
+    def rows_without(self, indexes: Collection[int]) -> list[list[int]]:
+        """Its rows, less those of the samples at `indexes`."""
+        rows = self.rows or [range(len(part)) for part in self.request.parts]
+        return [
+            [row for row in own if part[row] not in indexes] for part, own in zip(self.request.parts, rows, strict=True)
+        ]
+
+    @property
+    def names(self) -> dict[int, str]:
+        """The name of each sample by its index, those that failed included."""
+        found = {index: name for batch in self.batches for index, name in zip(batch.indexes, batch.names, strict=False)}
+        return found | {failure.index: failure.name for failure in self.failures}
 
 # %% ../../nbs/data/batches.ipynb #324dfb3d
 def own_name(dataset: Any, index: int) -> str | None:

@@ -8,7 +8,7 @@ import itertools
 import signal
 import sys
 import traceback
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -81,22 +81,22 @@ class Loader:
         seed_at(self.seed, "sample", epoch, index, draw)
         return self.dataset[index]
 
-    def load(self, request: Request, without: Collection[int] = ()) -> Loaded:
-        """The batches of `request`, less the samples whose indexes are in `without`."""
-        loaded = Loaded(request, [])
+    def load(self, request: Request, rows: Sequence[Sequence[int]] | None = None) -> Loaded:
+        """The batches of `request`, or only the given `rows` of each, which may repeat."""
+        loaded = Loaded(request, [], rows=rows)
         if self._plain:
             tensors, subset = self._plain
             for part, indexes in enumerate(request.parts):
-                if kept := [index for index in indexes if index not in without] if without else indexes:
-                    rows = torch.tensor(kept) if subset is None else subset[kept]
-                    loaded.batches.append(Batch([tensor[rows] for tensor in tensors], kept, part))
+                if kept := indexes if rows is None else [indexes[row] for row in rows[part]]:
+                    places = torch.tensor(kept) if subset is None else subset[kept]
+                    loaded.batches.append(Batch([tensor[places] for tensor in tensors], kept, part))
             return loaded
         draws = iter(request.draws or itertools.repeat(0))
         tell_epoch(self.dataset, request.epoch)
         with torch_threads(1):
             for part, indexes in enumerate(request.parts):
-                wanted = [(index, draw) for index, draw in zip(indexes, draws, strict=False) if index not in without]
-                self._add_batch(loaded, part, wanted)
+                wanted = list(zip(indexes, draws, strict=False))
+                self._add_batch(loaded, part, wanted if rows is None else [wanted[row] for row in rows[part]])
         return loaded
 
     def _add_batch(self, loaded: Loaded, part: int, wanted: list[tuple[int, int]]) -> None:

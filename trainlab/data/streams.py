@@ -5,7 +5,7 @@ __all__ = ['Stream']
 
 # %% ../../nbs/data/streams.ipynb #68788f3f
 import itertools
-from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sized
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -86,21 +86,21 @@ class Stream:
             yield _Read(epoch, offset, parts, not following, held=held)
             offset = edges[-1]
 
-    def load(self, request: Request, without: Collection[int] = ()) -> Loaded:
-        """The batches of one of this stream's requests, less the samples whose positions are in `without`."""
+    def load(self, request: Request, rows: Sequence[Sequence[int]] | None = None) -> Loaded:
+        """The batches of one of this stream's requests, or only the given `rows` of each, which may repeat."""
         assert isinstance(request, _Read)
-        loaded = Loaded(request, [])
+        loaded = Loaded(request, [], rows=rows)
         for part, (positions, held) in enumerate(zip(request.parts, request.held, strict=True)):
-            rows = [row for row, position in enumerate(positions) if position not in without]
-            if not (kept := [positions[row] for row in rows]):
+            chosen = list(range(len(positions)) if rows is None else rows[part])
+            if not (kept := [positions[row] for row in chosen]):
                 continue
             if self.batch_size is None:
-                data = held if kept == positions else _keep_rows(held, rows, len(positions))
+                data = held if kept == positions else _keep_rows(held, chosen, len(positions))
                 names = [str(path) for path in data.get("path", [])] if isinstance(data, Mapping) else []
             else:
-                names = [sample_name(None, positions[row], held[row]) for row in rows]
+                names = [sample_name(None, positions[row], held[row]) for row in chosen]
                 seed_at(self.seed, "collate", request.epoch, request.offset, part)
-                data = collated(self.collate_fn, [held[row] for row in rows], names)
+                data = collated(self.collate_fn, [held[row] for row in chosen], names)
             loaded.batches.append(Batch(data, kept, part, names))
         return loaded
 

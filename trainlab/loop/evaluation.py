@@ -4,6 +4,7 @@
 __all__ = ['Windows', 'cut', 'Scorer', 'Evaluator']
 
 # %% ../../nbs/loop/evaluation.ipynb #bac0fdf2
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -16,9 +17,9 @@ from torch import nn
 from ..data.batches import Batch, Loaded, to_device
 from ..data.order import Cursor
 from ..data.seeds import seed_at
-from ..data.sources import Source
+from ..data.sources import Source, without_names
 from ..errors import TrainlabError
-from .logs import Logged
+from .logs import Logged, listening
 from .losses import Loss, as_loss
 from .modes import evaluating
 from .results import Result, as_result
@@ -70,6 +71,7 @@ class Evaluator:
     scorers: Sequence[Scorer] = ()
     windows: Windows | None = None
     device: torch.device = torch.device("cpu")
+    left_out: Callable[[str, str], bool] | None = None  # given the prefix and a sample's name
 
     def results(self, model: Any, loaded: Loaded) -> Iterator[tuple[Batch, Result]]:
         """What the step function gives for one batch, a window at a time. The caller sets the model's mode."""
@@ -77,6 +79,8 @@ class Evaluator:
         carry: tuple[Any, ...] = () if self.windows is None else ({},)
         for window in cut(loaded.batches, self.windows):
             for batch in window:
+                if logged := listening():
+                    logged.batch = batch
                 given = self.step_fn(model, to_device(batch.data, self.device), *carry)
                 if isinstance(given, Iterator):  # a training step with phases
                     phases = [as_result(loss) for _, loss in given]
@@ -90,6 +94,8 @@ class Evaluator:
             scorer.begin(scores, self.prefix)
         with evaluating(model), Logged() as logged, closing(self.source.stream(Cursor(), epochs=1)) as stream:
             for loaded in islice(stream, batches):
+                if self.left_out:
+                    loaded = without_names(self.source, loaded, functools.partial(self.left_out, self.prefix))
                 scores.problems += [Problem(f"{self.prefix}/loss", bad.name, bad.message) for bad in loaded.failures]
                 logged.weight = sum(len(batch.indexes) for batch in loaded.batches)
                 for batch, result in self.results(model, loaded):

@@ -154,6 +154,8 @@ class _PerSample:
 
 def per_sample(loss_fn: Callable[..., Any]) -> Callable[..., Any]:
     """A stock loss of torch's, as a function that gives a `Loss` of the same value. Any other is returned as it is."""
+    if hasattr(type(loss_fn), "for_trainer"):  # a wrapper that can do the same for the loss inside it
+        return loss_fn.for_trainer()  # type: ignore[attr-defined]
     function = loss_fn.func if isinstance(loss_fn, functools.partial) and not loss_fn.args else loss_fn
     if any(function is known for known in _STOCK):
         try:

@@ -59,6 +59,11 @@ class Buffers:
             else:
                 self._tensors, self._copies = tensors, [tensor.clone() for tensor in tensors]
 
+    def statistics(self) -> list[torch.Tensor]:
+        """The running variances of the normalisation layers, as they are now."""
+        found = (buffers[name] for buffers, name in self._places if name == "running_var")
+        return [tensor.reshape(-1) for tensor in found if tensor is not None]
+
     def _pairs(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         return zip(self._tensors, self._copies, strict=True)
 

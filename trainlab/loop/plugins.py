@@ -30,6 +30,8 @@ from ..store.writer import RunWriter
 class Plugin:
     """Override any of the hooks. After a step they come in this order: step, validation, epoch, preview."""
 
+    outlives_rollback: tuple[str, ...] = ()
+
     def on_start(self, training: "Training") -> None:
         """Training starts or resumes. State has been loaded."""
 
@@ -44,6 +46,9 @@ class Plugin:
 
     def on_preview(self, training: "Training") -> None:
         """Previews are due. The model is in eval mode, without gradients, with its averaged weights if it has any."""
+
+    def on_rollback(self, training: "Training") -> None:
+        """Training went back to a checkpoint. State has been loaded, except the attributes in `outlives_rollback`."""
 
     def on_end(self, training: "Training") -> None:
         """Training ends for now, for whatever reason."""
@@ -84,6 +89,7 @@ class Training:
     watch: Stopwatch = field(default_factory=Stopwatch)
     writer: RunWriter | None = None
     say: Callable[[str], None] = print  # a line for the user and the log file
+    example: Callable[[], Any] = tuple  # gives the arguments of one call of the model, to export it with
     averaged: Callable[[], AbstractContextManager[Any]] = nullcontext  # a block with the weights that are validated
 
     branch: int = 0
@@ -93,12 +99,26 @@ class Training:
     carries: dict[int, Any] = field(default_factory=dict)
     scores: dict[str, float] = field(default_factory=dict)  # the latest of each name, among those that may steer
     validated_at: int = -1
+    tested_at: int = -1
     previewed_at: int = -1
     stop_reason: str | None = None
     save_wanted: bool = False
+    finished: bool = False  # for `on_end`: whether the run reached its goal
+    halt_reason: str | None = None
+    pause_wanted: bool = False
     pinned: list[Checkpoint] = field(default_factory=list)  # checkpoints that pruning must spare
 
-    _OWN = ("branch", "step", "seconds", "carries", "scores", "validated_at", "previewed_at", "stop_reason")
+    _OWN = (
+        "branch",
+        "step",
+        "seconds",
+        "carries",
+        "scores",
+        "validated_at",
+        "tested_at",
+        "previewed_at",
+        "stop_reason",
+    )
 
     def __post_init__(self) -> None:
         self._hooks = {
@@ -135,6 +155,10 @@ class Training:
     def stop(self, reason: str = "a plugin asked") -> None:
         """Finish the run after this step."""
         self.stop_reason = reason
+
+    def halt(self, reason: str, pause: bool = False) -> None:
+        """Save and stop after this step, unfinished. With `pause`, training in the background only pauses."""
+        self.halt_reason, self.pause_wanted = reason, pause
 
     def save(self) -> None:
         """Write a checkpoint after this step."""

@@ -25,11 +25,11 @@ class Progress(Plugin):
         self._loss: float | None = None
         self._line_at = (time.monotonic(), 0)
 
-    def write(self, training: Training, text: str, show: bool = True) -> None:
-        """Put a line in the run's log, and show it unless the style is quiet."""
+    def write(self, training: Training, text: str, show: bool = True, urgent: bool = False) -> None:
+        """Put a line in the run's log, and show it. In the quiet style only an `urgent` one is shown."""
         if training.writer:
             training.writer.note(text)
-        if show and self.style != "quiet":
+        if urgent or (show and self.style != "quiet"):
             print(text, flush=True) if self._bar is None else self._bar.write(text)
 
     def on_start(self, training: Training) -> None:

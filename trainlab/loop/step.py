@@ -39,6 +39,7 @@ class Phase:
     grad_norm: float = math.nan  # before clipping
     terms: dict[str, float] = field(default_factory=dict)
     clip_norm: float | None = None
+    statistics: float = 0.0  # the largest of the running statistics, which can overflow while the loss does not
 
     @property
     def gradients(self) -> list[Tensor]:
@@ -48,8 +49,14 @@ class Phase:
 
     @property
     def finite(self) -> bool:
-        """Whether the loss and the gradients are finite."""
-        return math.isfinite(self.loss) and math.isfinite(self.grad_norm)
+        """Whether the loss, the gradients and the running statistics are finite."""
+        return math.isfinite(self.loss) and math.isfinite(self.grad_norm) and math.isfinite(self.statistics)
+
+    @property
+    def trouble(self) -> tuple[str, float]:
+        """The first of those three that is not finite, and its value."""
+        named = [("loss", self.loss), ("gradient", self.grad_norm), ("running statistic", self.statistics)]
+        return next((pair for pair in named if not math.isfinite(pair[1])), named[0])
 
 
 @dataclass
@@ -84,7 +91,7 @@ class NotFinite(TrainlabError):
 def require_finite(phase: Phase) -> None:
     """Refuse a phase whose loss or gradient would poison the weights."""
     if not phase.finite:
-        what = f"loss was {phase.loss}" if not math.isfinite(phase.loss) else f"gradient's norm was {phase.grad_norm}"
+        what = "{} was {}".format(*phase.trouble)
         names = [name for batch in phase.batches for name in batch.names]
         raise NotFinite(f"The {what} on the batch of {some(names)}. It was not applied to the weights.")
 
@@ -107,7 +114,7 @@ def _backward(loss: Loss, size: int, step_size: int) -> Tensor:
 
 
 @torch.no_grad()
-def _measure(phase: Phase, objective: Tensor, step_size: int) -> None:
+def _measure(phase: Phase, objective: Tensor, step_size: int, statistics: list[Tensor]) -> None:
     losses, gradients = [result.loss for result in phase.results], phase.gradients
     if not gradients:
         raise TrainlabError(
@@ -122,8 +129,10 @@ def _measure(phase: Phase, objective: Tensor, step_size: int) -> None:
     norms = [norm.to(objective.device) for norm in torch._foreach_norm(dense)]
     names = [name for name in losses[0].terms if all(name in loss.terms for loss in losses)]
     terms = [_mean([loss.terms[name] for loss in losses], phase.batches)[0].to(objective.device) for name in names]
-    phase.loss, phase.grad_norm, *rest = torch.stack([objective, torch.stack(norms).norm(), *terms]).tolist()
-    phase.terms = dict(zip(names, rest, strict=True))
+    largest = [torch.cat(statistics).abs().max()] if statistics else []
+    numbers = torch.stack([objective, torch.linalg.vector_norm(torch.stack(norms)), *terms, *largest]).tolist()
+    phase.loss, phase.grad_norm, phase.statistics = numbers[0], numbers[1], numbers[-1] if statistics else 0.0
+    phase.terms = dict(zip(names, numbers[2:], strict=False))
 
 # %% ../../nbs/loop/step.ipynb #652ffccd
 def copied_carries(carries: dict[int, Any] | None) -> dict[int, Any] | None:
@@ -189,7 +198,7 @@ class Stepper:
             phase = None
             for batch in batches:
                 seed_at(self.seed, "step", number, batch.part, self.rank, index, device=self.device)
-                logged.weight = len(batch.indexes)
+                logged.weight, logged.batch = len(batch.indexes), batch
                 if not index:
                     running[batch.part], more = self._offers(batch, carries)
                 if (offer := next(running[batch.part], None)) is None:
@@ -207,7 +216,7 @@ class Stepper:
                 self.watch.lap("backward")
             if phase is None:
                 return
-            _measure(phase, objective, step_size)
+            _measure(phase, objective, step_size, self.buffers.statistics())
             self.watch.lap("backward")
             yield phase
             if not more:

@@ -28,7 +28,7 @@ class Recipe(ABC):
 
     name: str
     presets: Mapping[str, Mapping[str, Any]] = {}
-    paths: Sequence[str] = ("init_from",)
+    paths: Sequence[str] = ("init_from", "exclude")
 
     @abstractmethod
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -47,6 +47,10 @@ class Recipe(ABC):
     ) -> dict[str, Any]:
         """Apply the run or export in `source`. Gives each input's result, or the `TrainlabError` that it met."""
         raise TrainlabError(f"{self.name} has no predict command. In Python, tl.Run.open(path).model() is its model.")
+
+    def export_options(self, run: Run) -> dict[str, Any]:
+        """The example and other arguments of `tl.export_onnx` for a run. Override this to do without the data."""
+        return (run.trainer or self.trainer_of(run)).export_options()
 
     def finish(self, trainer: Trainer, run: Run) -> str:
         """Do whatever follows a finished run, and say what the user should know."""

@@ -13,10 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import TrainlabError, unknown_name
+from ..hunt.policies import Guard
 from ..loop.goals import Goal
 from ..loop.schedules import scale_lr
 from .base import Recipe
-from .common import GOAL_OPTIONS, TRAINER_OPTIONS, options_of
+from .common import GOAL_OPTIONS, GUARD_OPTIONS, TRAINER_OPTIONS, group, options_of
 from ..store.options import Maybe
 from ..trainer.api import Trainer
 
@@ -45,7 +46,7 @@ class FunctionRecipe(Recipe):
         self.own = options_of(self.function)
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        common = {**GOAL_OPTIONS, **TRAINER_OPTIONS, "optimizer.lr": 0.0}
+        common = {**GOAL_OPTIONS, **TRAINER_OPTIONS, **GUARD_OPTIONS, "optimizer.lr": 0.0}
         unset = {key: Maybe(value.kind if isinstance(value, Maybe) else type(value)) for key, value in common.items()}
         return unset | self.own
 
@@ -61,6 +62,9 @@ class FunctionRecipe(Recipe):
             groups = optimizer.param_groups
             factor = given["optimizer.lr"] / groups[0].get("max_lr", groups[0].get("initial_lr", groups[0]["lr"]))
             scale_lr(optimizer, [schedule.scheduler for schedule in trainer.parts.schedules], [factor] * len(groups))
+        if settings := group(given, "guard"):
+            own = trainer.setup.guard if isinstance(trainer.setup.guard, Guard) else Guard()
+            trainer.configure(guard=settings.pop("enabled", True) and replace(own, **settings))
         goal = trainer.setup.goal or Goal()
         if given.keys() & {"steps", "epochs", "minutes"}:
             goal = replace(goal, steps=None, epochs=None, minutes=None)

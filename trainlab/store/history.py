@@ -21,6 +21,7 @@ _TABLES = {
     "problems": "name TEXT, sample TEXT, problem TEXT, PRIMARY KEY (branch, step, name, sample)",
     "previews": "item TEXT, role TEXT, kind TEXT, file TEXT, about TEXT, PRIMARY KEY (branch, step, item, role)",
     "samples": "role TEXT, first INT, data BLOB, PRIMARY KEY (branch, step, role)",
+    "places": "first INT, data BLOB, PRIMARY KEY (branch, step)",
     "incidents": "id INT, kind TEXT, samples TEXT, detail TEXT, PRIMARY KEY (id)",
     "branches": "parent INT, PRIMARY KEY (branch)",  # step is where it leaves its parent
 }

@@ -20,7 +20,7 @@ from .checkpoints import Checkpoint, Keep, checkpoints_in, write_checkpoint
 from .files import PARTIAL, publish, strict_json, writing
 from .folder import RunFolder
 from .history import Position
-from .samples import Pending, packed
+from .samples import Pending, packed, packed_places
 from .secrets import scrubbed
 
 # %% ../../nbs/store/writer.ipynb #55c7fbcb
@@ -82,6 +82,7 @@ class Rows:
         self.position = position
         self._rows: dict[str, list[tuple[Any, ...]]] = defaultdict(list)
         self._samples: dict[str, list[Pending]] = defaultdict(list)
+        self._places: list[tuple[Any, ...]] = []
 
     def add(self, table: str, *cells: Any) -> None:
         """Add a row at the current branch and step."""
@@ -97,6 +98,10 @@ class Rows:
         """Add the losses of a batch's samples."""
         self._samples[role].append((self.position.step, epoch, indexes, values))
 
+    def place(self, epoch: int, offset: int, window: int, rows: Sequence[Sequence[int]] | None) -> None:
+        """Say where in the data this step was, and which rows of its batches it used if not all."""
+        self._places.append((self.position.step, epoch, offset, window, rows))
+
     def names(self, role: str, named: Iterable[tuple[int, str]]) -> None:
         """Say what the samples at some indexes are called."""
         self._rows["names"] += [(role, index, _text(name)) for index, name in named]
@@ -107,6 +112,9 @@ class Rows:
 
     def take(self) -> dict[str, list[tuple[Any, ...]]]:
         """The rows so far, by table. They are forgotten here."""
+        if self._places:
+            places, self._places = self._places, []
+            self._rows["places"].append((self.position.branch, places[-1][0], *packed_places(places)))
         while self._samples:
             role, pending = self._samples.popitem()
             self._rows["samples"].append((self.position.branch, pending[-1][0], role, *packed(pending)))

@@ -60,6 +60,12 @@ def trainer_options(parts: Parts, threads: int) -> dict[str, Any]:
         "device": str(parts.device),
         "threads": threads,
     }
+    guard = asdict(parts.guardian.guard) if parts.guardian else {}
+    options |= {"guard": bool(guard), **{f"guard.{name}": value for name, value in guard.items()}}
+    excluded = sorted(parts.quarantine.exclude)
+    options["exclude"] = (
+        f"{len(excluded)} names, checksum {zlib.crc32(repr(excluded).encode()):08x}" if excluded else None
+    )
     options["scheduler_every"] = [schedule.every for schedule in parts.schedules]
     options["plugins"] = [
         type(plugin).__name__ for plugin in parts.plugins if "trainlab" not in type(plugin).__module__.split(".")[0]

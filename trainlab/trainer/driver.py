@@ -14,7 +14,10 @@ from typing import Any
 from torch import nn
 
 from ..data.loading import torch_threads
+from ..data.seeds import generators_turn
 from ..errors import TrainlabError, unknown_name
+from ..hunt.quarantine import as_names
+from ..loop.core import Rollback
 from ..loop.logs import listener
 from ..loop.schedules import scale_lr
 from ..loop.scores import Scores
@@ -30,6 +33,7 @@ class Commands:
     def __init__(self, stint: Stint) -> None:
         self.stint, self.training, self.gate = stint, stint.training, Gate()
         self.steps: Generator[Any, None, None] | None = None
+        self.deferred: list[tuple[str | None, Any]] = []  # commands, with their arguments, for when the state is whole
 
     def pause(self) -> None:
         """Wait before the next step."""
@@ -75,20 +79,43 @@ class Commands:
                 self.stint.writer.event("set_lr", name, before=before, now=float(lr))
         self.stint.save()
 
-    def rollback(self, checkpoint: str | int | Checkpoint = "latest", then: Callable[[], object] | None = None) -> None:
-        """Go back to a checkpoint on a new branch, and call `then` before that is saved."""
+    def quarantine(self, names: Any) -> None:
+        """Leave samples out from the next batch on."""
+        self.stint.parts.quarantine.hold(self.training, as_names(names), by="user")
+        self.stint.save()
+
+    def release(self, names: Any) -> None:
+        """Let samples back in."""
+        self.stint.parts.quarantine.release(self.training, as_names(names))
+        self.stint.save()
+
+    def rollback(self, checkpoint: str | int | Checkpoint = "healthy", lr_factor: float = 1.0) -> None:
+        """Go back to a checkpoint on a new branch, and multiply the learning rate by `lr_factor`."""
         stint, training = self.stint, self.training
         stint.writer.wait()
+        if not 0 < lr_factor < float("inf"):
+            raise TrainlabError(f"lr_factor must be above zero, not {lr_factor!r}.")
+        if checkpoint == "healthy":
+            guardian = stint.parts.guardian
+            checkpoint = healthy[0] if guardian and (healthy := guardian.health.last_healthy(training)) else "latest"
         at = checkpoint if isinstance(checkpoint, Checkpoint) else stint.folder.checkpoint(checkpoint)
         left, state = training.position, read_checkpoint(stint.folder.file(at))
         self.drop_steps()
+        lasting = [
+            (plugin, name, getattr(plugin, name))
+            for plugin in training.plugins.values()
+            for name in plugin.outlives_rollback
+        ]
         changed = stint.adopt(state)
+        for plugin, name, value in lasting:
+            setattr(plugin, name, value)
         training.branch, training.seconds = left.branch + 1, left.seconds
         stint.writer.position = training.position
         stint.writer.add("branches", at.branch)
-        stint.writer.event("rollback", from_step=left.step)
-        if then:
-            then()
+        stint.writer.event("rollback", from_step=left.step, lr_factor=lr_factor)
+        for optimizer in training.optimizers.values():
+            scale_lr(optimizer, stint.knobs.schedulers, [lr_factor] * len(optimizer.param_groups))
+        training.tell("on_rollback")
         stint.writer.wait()
         stint.record_changes(changed)
         stint.save()
@@ -101,7 +128,7 @@ class Commands:
 
 # %% ../../nbs/trainer/driver.ipynb #ee1fe447
 _SECONDS_BETWEEN_FLUSHES = 0.25
-_REMOTE = ("pause", "resume", "advance", "stop", "save", "validate", "set_lr", "rollback")
+_REMOTE = ("pause", "resume", "advance", "stop", "save", "validate", "set_lr", "rollback", "quarantine", "release")
 
 
 class Driver(Commands):
@@ -109,28 +136,35 @@ class Driver(Commands):
 
     status: str = "running"
     reason: str | None = None
+    halted: str | None = None  # why the guard or a plugin stopped it short
+    in_background = False
+    _traceback: str | None = None
 
     def run(
         self,
         interrupted: Callable[[], object] = bool,
-        last_step: int | None = None,
+        steps: int | None = None,
         on_close: Callable[[], object] = bool,
     ) -> None:
-        """Train until the goal, a stop, `interrupted()`, or `last_step` if it is given in the goal's place."""
+        """Train until a stop, `interrupted()`, and the goal or, in its place, a number of `steps` more."""
         self.gate.thread, self.interrupted = threading.get_ident(), interrupted
         heard = listener.set(
             lambda name, value: self.training.record({name if "/" in name else f"train/{name}": float(value)})
         )
         try:
             with torch_threads(self.stint.threads):
-                self._begin()
-                self.reason = self._train(last_step)
-                self._finish()
+                with generators_turn:
+                    self._begin()
+                    refused = self._obey()
+                self.reason = self._train(None if steps is None else self.training.step + steps)
+                with generators_turn:
+                    self._finish()
         except BaseException as error:
             self.status = "stopped" if isinstance(error, KeyboardInterrupt) else "failed"
             self.reason = str(error) if isinstance(error, TrainlabError) else f"{type(error).__name__}: {error}"
+            self._traceback = traceback.format_exc()
             with suppress(TrainlabError):
-                self.stint.writer.note(f"After step {self.training.step}:\n{traceback.format_exc()}")
+                self.stint.writer.note(f"After step {self.training.step}:\n{self._traceback}")
             raise
         finally:
             listener.reset(heard)
@@ -139,12 +173,24 @@ class Driver(Commands):
             finally:
                 on_close()
                 self.gate.end()
+        if refused:
+            raise refused
+
+    def _obey(self) -> TrainlabError | None:
+        try:
+            while self.deferred:
+                command, arguments = self.deferred.pop(0)
+                getattr(self, str(command))(*arguments)
+        except TrainlabError as error:  # a mistake in a command is not a failure of the run
+            return error
+        return None
 
     def _begin(self) -> None:
         stint, training, baseline = self.stint, self.training, self.stint.parts.setup.baseline
         if baseline is not None and not stint.folder.about().get("baseline"):
             scores = Scores()
-            for validator in stint.loop.validators if isinstance(baseline, nn.Module) else ():
+            testers = stint.loop.testers if stint.loop.test_every.triggers else ()
+            for validator in [*stint.loop.validators, *testers] if isinstance(baseline, nn.Module) else ():
                 validator.score(baseline, scores)  # type: ignore[arg-type]
             numbers = scores if isinstance(baseline, nn.Module) else baseline
             stint.writer.describe(baseline={name: float(value) for name, value in numbers.items()})
@@ -163,10 +209,12 @@ class Driver(Commands):
                 self._set_status("running")
             training.watch.lap(None)
             started = time.monotonic()
-            self.steps = self.steps or stint.loop.steps()
-            next(self.steps)
+            with generators_turn:
+                self._step()
             now = time.monotonic()
             training.seconds += now - started
+            if self.halted:
+                return None
             reason = None if last_step is not None else stint.goal.reached(training, stint.parts.monitor)
             due = stint.parts.alarms["checkpoint_every"].rings(training.step, training.ended_epoch)
             if not reason and (due or training.save_wanted):
@@ -177,11 +225,30 @@ class Driver(Commands):
                 self._take_requests()
         return reason
 
+    def _step(self) -> None:
+        training = self.training
+        self.steps = self.steps or self.stint.loop.steps()
+        try:
+            next(self.steps)
+        except Rollback as wanted:
+            self.rollback(wanted.checkpoint, wanted.lr_factor)
+        if self.deferred and (refused := self._obey()):
+            raise refused
+        if reason := training.halt_reason:
+            training.halt_reason = None
+            if training.pause_wanted and self.in_background:
+                self.stint.writer.describe(reason=reason)
+                self.pause()
+            else:
+                self.halted = reason
+
     def _finish(self) -> None:
         loop, training = self.stint.loop, self.training
         if self.reason:
             if loop.validators and training.validated_at != training.step:
                 loop.validate()
+            if loop.testers and loop.test_every.triggers and training.tested_at != training.step:
+                loop.test()
             if training.previewed_at != training.step and (loop.preview_every is None or loop.preview_every.triggers):
                 loop.preview()
         if self.stint.saved != self.stint.mark():
@@ -189,16 +256,19 @@ class Driver(Commands):
         self.status = "finished" if self.reason else "stopped"
         if training.watch.steps:
             self.stint.writer.note(f"Where the time went:\n{training.watch.table().round(3).to_string()}")
-        self.stint.writer.note(f"{self.status.capitalize()} at step {training.step}: {self.reason or 'as asked'}.")
+        self.stint.writer.note(
+            f"{self.status.capitalize()} at step {training.step}: {self.reason or self.halted or 'as asked'}"
+        )
 
     def _end(self) -> None:
         try:
             try:
                 self.drop_steps()
                 self.stint.loop.stepper.modes.restore()
+                self.training.finished = self.status == "finished"
                 self.training.tell("on_end")
             finally:
-                self.stint.close(self.status, self.reason)
+                self.stint.close(self.status, self.reason or self.halted, self._traceback)
         except TrainlabError:
             if self.status != "failed":  # or else the same full disk would be reported twice
                 self.status = "failed"
@@ -207,7 +277,7 @@ class Driver(Commands):
     def _set_status(self, status: str) -> None:
         self.status = status
         self.stint.writer.event("pause" if status == "paused" else "resume")
-        self.stint.writer.describe(status=status)
+        self.stint.writer.describe(status=status, **({} if status == "paused" else {"reason": None}))
 
     def _idle(self) -> None:
         if self.status != "paused":
@@ -223,7 +293,8 @@ class Driver(Commands):
             try:
                 if command not in _REMOTE:
                     raise unknown_name("request", command, _REMOTE)
-                getattr(self, command)(**arguments)
-                self.stint.writer.flush()
+                with generators_turn:
+                    getattr(self, command)(**arguments)
             except (TypeError, ValueError) as error:
                 self.stint.writer.event("refused", command, cause=str(error))
+            self.stint.writer.flush()

@@ -5,6 +5,7 @@ __all__ = ['eval_sets', 'Parts']
 
 # %% ../../nbs/trainer/parts.ipynb #e532182b
 from collections.abc import Callable, Mapping
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -12,9 +13,17 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from ..data.batches import Keys
+from ..data.order import Cursor
+from ..data.seeds import kept_generators
 from ..data.sources import Source, indexed, make_source
 from ..data.streams import Stream
+from ..deploy.runs import first_call
+from ..deploy.signature import Call
 from ..errors import TrainlabError
+from ..hunt.guard import Guardian
+from ..hunt.health import Health
+from ..hunt.policies import Guard
+from ..hunt.quarantine import Quarantine, exclusions_of
 from ..loop.averaging import EMA
 from ..loop.core import Loop
 from ..loop.evaluation import Evaluator
@@ -64,16 +73,23 @@ class Parts:
         self.step_fn: Callable[..., Any] = setup.train_step or Supervised(setup.loss_fn, self.keys)
         self.source = None if setup.train is None else self._train_source()
         self.validators, self.testers = self.evaluators(setup.valid, "valid"), self.evaluators(setup.test, "test")
+        sources = {"train": self.source} | {validator.prefix: validator.source for validator in self.validators}
+        self.quarantine, self.guardian = Quarantine(sources, exclusions_of(setup.exclude)), None
+        for validator in self.validators:
+            validator.left_out = self.quarantine.leaves_out
+        if setup.guard:
+            guard = Guard() if setup.guard is True else setup.guard
+            self.guardian = Guardian(guard, Health(setup.checkpoint_every), self.quarantine)
         self.monitor = self._monitor()
         last = None if setup.keep_last == "all" else int(setup.keep_last)
         self.keep = Keep(self.monitor.name, self.monitor.mode, setup.keep_best, last)
         self.ema = None if setup.ema is None else EMA(setup.model, setup.ema)
         self.schedules = self._schedules()
-        sources = {"train": self.source} | {validator.prefix: validator.source for validator in self.validators}
         samples = SampleRecorder([role for role, source in sources.items() if isinstance(source, Stream)])
         standard = [Recorder(setup.log_every), samples, self.monitor, *self.schedules, self.ema, self._previews()]
         own = [setup.plugins] if isinstance(setup.plugins, Plugin) else setup.plugins
-        self.plugins = [*filter(None, standard), *own]
+        hunting = [self.quarantine, self.guardian and self.guardian.health, self.guardian]
+        self.plugins: list[Any] = [*filter(None, [*standard, *hunting]), *own]
         _by_name(self.plugins)
         self.alarms = {
             name: Alarm(getattr(setup, name), name) for name in ("validate_every", "test_every", "checkpoint_every")
@@ -160,7 +176,17 @@ class Parts:
         training = Training(self.setup.model, self.optimizers, plugins, self.loss_module, self.setup.seed, self.device)
         if self.ema:
             training.averaged = self.ema.applied
+        training.example = self.example
         return training
+
+    def example(self) -> Call:
+        """The arguments that the model gets for the first batch of the validation set, or else of the training set."""
+        model, windows = self.setup.model, self.setup.windows
+        training = [Evaluator("train", self.source, self.step_fn, (), windows, self.device)] if self.source else []
+        for evaluator in [*self.validators, *self.testers, *training]:
+            with kept_generators(self.device), closing(evaluator.source.stream(Cursor(), 1)) as stream:
+                return first_call(model, (result for one in stream for result in evaluator.results(model, one)))
+        raise TrainlabError("The trainer has no data from which to take the model's inputs. Pass example=.")
 
     def loop(self, training: Training) -> Loop:
         """The loop that moves `training` on."""
@@ -180,4 +206,7 @@ class Parts:
             training.watch,
         )
         alarms: dict[str, Any] = {name: alarm for name, alarm in self.alarms.items() if name != "checkpoint_every"}
-        return Loop(training, self.source, stepper, setup.windows, self.validators, self.testers, **alarms)
+        transact = (self.guardian or self.quarantine).transact
+        return Loop(
+            training, self.source, stepper, setup.windows, self.validators, self.testers, transact=transact, **alarms
+        )

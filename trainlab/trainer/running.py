@@ -8,14 +8,15 @@ import atexit
 import math
 import sys
 import threading
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..data.seeds import kept_generators
-from ..errors import TrainlabError
+from ..data.seeds import generators_turn, kept_generators
+from ..errors import TrainlabError, TrainlabWarning
 from ..loop.goals import Goal
 from ..loop.interrupts import held_signals
 from ..run import Run
@@ -86,6 +87,8 @@ def _closing_line(driver: Driver) -> str:
     summary = run.summary()
     if math.isfinite(best := summary["best"].get(summary["monitor"], math.nan)):
         line += f" Best {summary['monitor']}: {best:.4g} at step {summary['best_step']}."
+    if count := driver.stint.parts.guardian and driver.stint.parts.guardian.incidents:
+        line += f" Incidents: {count}; see run.incidents()."
     return line
 
 # %% ../../nbs/trainer/running.ipynb #9b19dcd6
@@ -117,7 +120,7 @@ class Launcher:
     """Opens a trainer's run and drives it."""
 
     def __init__(self, setup: Setup) -> None:
-        with kept_generators():
+        with generators_turn, kept_generators():
             self.setup, self.parts = setup, Parts(setup)
         self.run: Run | None = None
         self.driver: Driver | None = None
@@ -135,7 +138,7 @@ class Launcher:
     def _open(self, goal: Goal, resume: bool | None, quiet: bool, advancing: bool = False) -> tuple[Driver, bool]:
         setup = self.setup if resume is None else replace(self.setup, resume=resume)
         news = _stop_rivals(setup)
-        with kept_generators(self.parts.device):
+        with generators_turn, kept_generators(self.parts.device):
             parts = Parts(self.setup)
             parts.loop(parts.training())  # refuses a setup that cannot train, before a folder is made
             if self.driver is None or goal != self._goal:
@@ -160,13 +163,11 @@ class Launcher:
         _live.add(self.driver)
         return self.driver, reason is None or stint.is_new
 
-    @contextmanager
-    def _opened_briefly(self) -> Iterator[Driver]:
+    def _briefly(self, command: str | None, arguments: Sequence[Any]) -> None:
         driver, _ = self._open(self._last_goal(), None, quiet=True, advancing=True)
-        try:
-            yield driver
-        finally:
-            self._drive(driver, last_step=driver.training.step)
+        driver.deferred += [(command, arguments)] if command else []
+        with kept_generators(self.parts.device):
+            self._drive(driver, steps=0)
 
     def _last_goal(self) -> Goal:
         return self.setup.goal or Goal() if self._goal is None else self._goal
@@ -187,8 +188,12 @@ class Launcher:
             driver, has_work = self._open(goal, resume, quiet=watched or steps is not None, advancing=steps is not None)
             assert self.run is not None
             with kept_generators(self.parts.device), _watching(self.run) if watched else nullcontext():
-                self._drive(driver, interrupted=heard.__len__, last_step=steps and driver.training.step + steps)
-            if has_work and steps is None and self.setup.progress:
+                self._drive(driver, interrupted=heard.__len__, steps=steps)
+            if driver.halted:
+                warnings.warn(
+                    f"Training stopped and saved at step {driver.training.step}. {driver.halted}", TrainlabWarning, 3
+                )
+            elif has_work and steps is None and self.setup.progress:
                 print(_closing_line(driver), flush=True)
         return self.run
 
@@ -199,6 +204,7 @@ class Launcher:
             driver, _ = self._open(goal, resume, quiet=True)
             shell = kernel_shell() if exclusive else None
             driver.gate.set(cell_running=shell is not None)
+            driver.in_background = True
 
             def train() -> None:
                 try:

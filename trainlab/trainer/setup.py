@@ -15,6 +15,7 @@ from torch import nn
 from torch.optim import LBFGS, Optimizer
 
 from ..errors import TrainlabError, unknown_name
+from ..hunt.policies import Guard
 from ..loop.goals import Goal
 from ..loop.plugins import Plugin
 from ..loop.triggers import Every
@@ -72,6 +73,10 @@ class Setup:
     device: str | torch.device = "auto"
     threads: int | None = None  # by default torch's own number, and on resume the run's
 
+    # When training goes wrong
+    guard: Guard | bool = True
+    exclude: Any = None  # names of samples to leave out, or a file that lists them
+
     # Watching
     metrics: Any = ()
     baseline: nn.Module | Mapping[str, float] | None = None  # scores to beat, or a model that gives them
@@ -113,6 +118,10 @@ class Setup:
         for name in ("clip_norm", "clip_value"):
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise TrainlabError(f"{name}={value!r} must be above zero, or None for no clipping.")
+        if not isinstance(self.guard, Guard | bool):
+            raise TrainlabError(
+                f"guard must be True, False or options such as tl.Guard(on_spike='skip'), not {self.guard!r}."
+            )
         if self.mode not in (None, "min", "max"):
             raise unknown_name("mode", self.mode, ["min", "max"])
         self.allow_changes = [self.allow_changes] if isinstance(self.allow_changes, str) else self.allow_changes

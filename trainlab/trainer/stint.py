@@ -98,7 +98,7 @@ class Stint:
         self.news: list[str] = []  # for the user to read before training starts
         self.saved: tuple[int, ...] | None = None
         self.writer = self.training.writer = RunWriter(folder)
-        self.training.say = lambda text: self.progress.write(self.training, text)
+        self.training.say = lambda text: self.progress.write(self.training, text, urgent=not quiet)
         try:
             self._open(initialised)
         except BaseException:
@@ -184,7 +184,8 @@ class Stint:
 
     def mark(self) -> tuple[int, ...]:
         """What must be the same for the last checkpoint to be up to date."""
-        return (self.training.branch, self.training.step, self.training.validated_at, self.training.previewed_at)
+        now = self.training
+        return (now.branch, now.step, now.validated_at, now.tested_at, now.previewed_at)
 
     def save(self) -> None:
         """Write a checkpoint of this step."""
@@ -194,7 +195,7 @@ class Stint:
         self.saved, self.training.save_wanted = self.mark(), False
         self.training.watch.lap("checkpoints")
 
-    def close(self, status: str, reason: str | None) -> None:
+    def close(self, status: str, reason: str | None, traceback: str | None = None) -> None:
         """Record how the stint ended, and give up the folder."""
         try:
             if self.training.step:
@@ -205,5 +206,5 @@ class Stint:
             raise
         finally:
             with suppress(TrainlabError):  # on a full disk the first error is the one to report
-                self.folder.describe(status=status, reason=redacted(reason))
+                self.folder.describe(status=status, reason=redacted(reason), traceback=redacted(traceback))
             self.writer.close()

@@ -17,11 +17,15 @@ import numpy as np
 import pandas as pd
 from torch import nn
 
-from ..data.seeds import kept_generators
+from ..data.batches import Loaded
+from ..data.seeds import generators_turn, kept_generators
 from ..errors import TrainlabError
+from ..hunt.diagnosis import unsound_inputs
+from ..hunt.quarantine import drop
+from ..hunt.replay import Bench
 from ..loop.core import Loop
 from ..loop.scores import Scores
-from ..loop.step import NotFinite
+from ..loop.step import NotFinite, Step
 from ..store.checkpoints import read_checkpoint, write_checkpoint
 from ..store.files import writing
 from .parts import Parts
@@ -30,7 +34,13 @@ from .starting import initialise, materialise
 # %% ../../nbs/trainer/trials.ipynb #e2b8bbeb
 @contextmanager
 def _trial(parts: Parts, initialised: bool) -> Iterator[Loop]:
-    with kept_generators(parts.device):
+    def transact(loop: Loop, loaded: Loaded) -> Step | None:
+        if parts.guardian:  # which would drop these
+            bad = {failure.index for failure in loaded.failures} | unsound_inputs(Bench(loop, loaded))
+            drop(loop, loaded, bad if len(bad) < len(loaded.names) else ())
+        return parts.quarantine.transact(loop, loaded)
+
+    with generators_turn, kept_generators(parts.device):
         materialise(parts)
         training = parts.training()
         before, gradients = training.state_dict(), [(weight, weight.grad) for weight in training.model.parameters()]
@@ -38,7 +48,7 @@ def _trial(parts: Parts, initialised: bool) -> Iterator[Loop]:
         try:
             if not initialised:
                 initialise(parts)
-            yield replace(loop, validators=(), testers=(), preview_every=None)
+            yield replace(loop, validators=(), testers=(), preview_every=None, transact=transact)
         finally:
             training.load_state_dict(before)
             loop.stepper.modes.restore()
@@ -50,7 +60,7 @@ def try_everything(parts: Parts, initialised: bool = True) -> dict[str, float]:
     """Take a step, score two batches of each set, and save and load a checkpoint. Returns the numbers that came up."""
     with _trial(parts, initialised) as loop, closing(loop.steps()) as steps:
         started = time.perf_counter()
-        found = {**next(steps).values, "seconds_for_first_step": time.perf_counter() - started}  # type: ignore[union-attr]
+        found = {**next(filter(None, steps)).values, "seconds_for_first_step": time.perf_counter() - started}
         scores = Scores()
         for evaluator in (*parts.validators, *parts.testers):
             evaluator.score(parts.setup.model, scores, batches=2)
@@ -95,7 +105,7 @@ def sweep_lr(parts: Parts, start: float, end: float, steps: int, initialised: bo
             for group, rate in zip(groups, rates, strict=True):
                 group["lr"] = lr * (rate / rates[0] if rates[0] else 1)
             try:
-                loss = next(taken).loss  # type: ignore[union-attr]
+                loss = next(filter(None, taken)).loss
             except NotFinite:
                 if not rows:
                     raise
