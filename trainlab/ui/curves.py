@@ -6,6 +6,7 @@ __all__ = ['quantities', 'Look', 'Reader', 'curve', 'chart', 'event_words', 'run
 # %% ../../nbs/ui/curves.ipynb #1aaaf9d8
 import json
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -87,6 +88,13 @@ class Reader:
         low, high = np.searchsorted(self.x(whole, look), sorted(look.window))
         first, last = whole["step"][[max(low - 1, 0), min(high, len(whole) - 1)]]
         return self._read(name, "window", self.line, int(last), int(first))
+
+    def read_ahead(self, names: Iterable[str]) -> None:
+        """Read those of a long run's `names` that have never been read, several at a time."""
+        unread = [name for name in names if (name, "whole") not in self._series]
+        if len(unread) > 1 and self.position.step > 100_000:
+            with ThreadPoolExecutor(4) as pool:
+                list(pool.map(self.points, unread))
 
     def abandoned(self, name: str) -> list[np.ndarray]:
         """The points of a name that the last few rollbacks left behind."""
@@ -193,7 +201,9 @@ def run_figures(reader: Reader, look: Look, containing: str = "", most: int = 24
     """A figure for each of the first `most` quantities whose title has `containing` in it."""
     grouped, figures = quantities(reader.names) or {"loss": {}}, []
     roles = list(dict.fromkeys(["train", "valid", *(role for names in grouped.values() for role in names)]))
-    for title in [title for title in grouped if containing.lower() in title.lower()][:most]:
+    titles = [title for title in grouped if containing.lower() in title.lower()][:most]
+    reader.read_ahead(name for title in titles for name in grouped[title].values())
+    for title in titles:
         traces, notes = [], []
         for at, left in enumerate(reader.abandoned("train/loss") if title == "loss" and not look.window else ()):
             style = {"opacity": 0.5, "legendgroup": "abandoned", "showlegend": not at}

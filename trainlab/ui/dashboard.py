@@ -16,8 +16,7 @@ from IPython import get_ipython
 
 from .curves import Look, Reader, quantities, run_figures
 from .incidents import Incidents
-from .listening import snapshot_player
-from .media import clips_of, media_blocks
+from .media import media_blocks
 from .overview import details, heading
 from .pages import Block, charts, text
 from .previews import Previews, preview_media, preview_steps
@@ -105,7 +104,7 @@ class Following(Panel):
                 if self.closed or not self._live:
                     self._thread = None
                     return
-            rest = min(max(0.9, 25 * (time.thread_time() - started)), 5)
+            rest = min(max(0.9, 25 * (time.thread_time() - started)), 3)
 
     def _after_cell(self, _: object) -> None:
         try:
@@ -151,8 +150,16 @@ class Dashboard(Following):
         self.tabs = widgets.Tab(panes, titles=["Curves", "Previews", "Suspects", "Incidents", "Details"])
         self.tabs.observe(self._tab_opened, "selected_index")
         self.body.children = [self.head, self.fault, self.controls, self.tabs]
-        self._drawn: object = None
-        self.refresh()
+        self._most = _MOST_CHARTS
+
+    def display(self, charts: bool = True) -> None:
+        """Show the loss at once, and then the rest, which for a long run takes a while to read."""
+        with self._lock:
+            self._most = 1
+            self.draw()
+            super().display()
+            self._most = _MOST_CHARTS
+            self.refresh()
 
     def state(self) -> object:
         return self.run.folder.history.position(), self.run.folder.about()
@@ -170,7 +177,7 @@ class Dashboard(Following):
         return self.status in LIVE
 
     def _curves(self) -> None:
-        figures = run_figures(self.reader, self.bar.look, self.bar.find.value, _MOST_CHARTS)
+        figures = run_figures(self.reader, self.bar.look, self.bar.find.value, self._most)
         more = len(figures) == _MOST_CHARTS and len(quantities(self.reader.names)) > _MOST_CHARTS
         self.loss.show(charts(*figures[:1]))
         hint = text(f"These are the first {_MOST_CHARTS} charts: type a name to find others." if more else _HINT)
@@ -194,6 +201,7 @@ class Dashboard(Following):
 
     def _show_fork(self, run: Any) -> None:
         self.forks.append(Dashboard(run))
+        self.forks[-1].refresh()
         self.body.children = [*self.body.children, self.forks[-1].widget]
 
     def _keep(self, suffix: str) -> None:
@@ -208,15 +216,14 @@ class Dashboard(Following):
 
     def snapshot(self) -> list[Block]:
         with self._lock:
-            blocks = [*heading(self.reader, self.status), charts(*run_figures(self.reader, Look(), most=7))]
-        for item, steps in list(preview_steps(self.run).items())[:1] if self.status not in LIVE else ():
-            media = preview_media(self.run, item, steps[-1])
-            audio = all(medium.kind == "audio" for medium in media.values())
-            try:
-                shown = [snapshot_player(clips_of(media))] if audio else media_blocks(media, item, seconds=2)
-            except (OSError, ValueError, RuntimeError):  # the preview has been deleted or damaged
-                continue
-            blocks += [text(f"{item} at step {steps[-1]:,}", "tl-heading"), *shown] * (len(str(shown)) < 600_000)
+            blocks = [
+                *heading(self.reader, self.status),
+                charts(*run_figures(self.reader, Look(), most=min(self._most, 7))),
+            ]
+        if self.status not in LIVE and self._most > 1:
+            for item, steps in list(preview_steps(self.run).items())[:1]:
+                blocks.append(text(f"{item} at step {steps[-1]:,}", "tl-heading"))
+                blocks += media_blocks(preview_media(self.run, item, steps[-1]), item, small=True)
         return [*blocks, text(f"A snapshot at step {self.reader.position.step:,}. Run the cell for the dashboard.")]
 
     def close(self) -> None:

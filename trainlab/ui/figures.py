@@ -104,8 +104,18 @@ def _text(content: str, x: float, y: float, anchor: str, colour: str = GREY) -> 
     )
 
 
+def _visible(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Which points of a line matter: in each stretch within one column of pixels, the lowest, highest and any NaN."""
+    stretch = np.cumsum(np.diff(np.nan_to_num(x) // 2, prepend=-1) != 0)
+    order = np.lexsort((np.where(np.isfinite(y), y, np.inf), stretch))
+    group = 2 * stretch[order] + ~np.isfinite(y[order])
+    return np.sort(order[(np.diff(group, prepend=-1) != 0) | (np.diff(group, append=-1) != 0)])
+
+
 def _drawn(line: Figure, across: Callable[[Any], np.ndarray], up: Callable[[Any], np.ndarray]) -> str:
     x, y, style = across(line["x"]), up(line["y"]), line["line"]
+    if line["mode"] == "lines" and len(x):
+        x, y = np.stack([x, y])[:, _visible(x, y)]
     good = np.isfinite(x) & np.isfinite(y)
     joined = np.concatenate([[False], good])[:-1][good]
     places = [f"{a:.1f} {b:.1f}" for a, b in zip(x[good].tolist(), y[good].tolist(), strict=True)]

@@ -14,7 +14,7 @@ from .figures import COLOURS, RED, Figure, figure, trace
 from .markup import plotly_text, table_html
 from .pages import Block, charts, markup, text
 from .samples import SamplePane, batch_item
-from .views import Panel, Table, View, set_shown, trouble
+from .views import Panel, Table, View, row, set_shown, trouble
 
 # %% ../../nbs/ui/incidents.ipynb #7c28e620
 def _layer_figure(layers: pd.DataFrame) -> Figure:
@@ -49,8 +49,8 @@ class IncidentPane(widgets.VBox):
 
     def __init__(self, run: Any) -> None:
         self.run, self.account, self.sample = run, View(), SamplePane(run)
-        self.table = Table(self._select, page_size=4)
-        super().__init__([self.account, self.table, self.sample])
+        self.table = Table(self._select, page_size=8)
+        super().__init__([self.account, row(self.sample, self.table, css="tl-columns")])
 
     def show(self, incident: Any) -> None:
         """Show `incident`."""

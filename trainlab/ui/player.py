@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import soundfile
 from PIL import Image
 from plotly.colors import hex_to_rgb, sequential
 
@@ -73,9 +74,9 @@ def _png(pixels: np.ndarray, palette: Any, **options: Any) -> str:
     return data_url("image/png", file.getvalue())
 
 
-def _spectrogram(clip: Clip) -> str:
+def _spectrogram(clip: Clip, small: bool) -> str:
     db = spectrogram_db(clip.samples, clip.sample_rate).db
-    db = _pooled(np.maximum, _pooled(np.maximum, db, _COLUMNS).T, _ROWS).T
+    db = _pooled(np.maximum, _pooled(np.maximum, db, 160 if small else _COLUMNS).T, 90 if small else _ROWS).T
     return _png(np.interp(db[::-1], [_FLOOR_DB, _CEILING_DB], [0, len(_PALETTE) - 1]), _PALETTE)
 
 
@@ -90,8 +91,12 @@ def _waveform(clip: Clip, scale: float) -> str:
     return _png(pixels, [(0, 0, 0), hex_to_rgb(COLOURS[0]), hex_to_rgb(RED)], transparency=0)
 
 
-def _sound(clip: Clip, gain: float) -> str:
+def _sound(clip: Clip, gain: float, small: bool) -> str:
     channels = np.nan_to_num(np.atleast_2d(clip.samples), nan=0, posinf=0, neginf=0) * np.float32(gain)
+    if small and channels.size:
+        mono, file = resample(channels.mean(axis=0), clip.sample_rate, 24000), io.BytesIO()
+        soundfile.write(file, mono, 24000, format="MP3", bitrate_mode="CONSTANT", compression_level=0.8)
+        return data_url("audio/mpeg", file.getvalue())
     rate = min(max(clip.sample_rate, 8000), 96000)  # what every browser plays
     mixed = channels if len(channels) <= 2 else channels.mean(axis=0)
     return data_url("audio/wav", wav_bytes(resample(mixed, clip.sample_rate, rate), rate))
@@ -106,8 +111,12 @@ def _with_residual(clips: Mapping[str, Clip]) -> dict[str, Clip]:
     return found
 
 
-def player(clips: Mapping[str, Clip], item: str = "", seconds: float = MAX_SECONDS) -> Block:
-    """A player of the first `seconds` of a clip's versions. It keeps its position while `item` stays the same."""
+def player(clips: Mapping[str, Clip], item: str = "", seconds: float = MAX_SECONDS, small: bool = False) -> Block:
+    """A player of the first `seconds` of a clip's versions. It keeps its position while `item` stays the same.
+
+    A `small` one, for a saved notebook, has coarse pictures and a few seconds of compressed sound.
+    """
+    seconds = min(seconds, 6) if small else seconds
     whole = _with_residual(clips)
     cut = {role: Clip(c.samples[..., : int(seconds * c.sample_rate)], c.sample_rate) for role, c in whole.items()}
     length = max(max(clip.seconds for clip in cut.values()), 1e-3)
@@ -119,12 +128,13 @@ def player(clips: Mapping[str, Clip], item: str = "", seconds: float = MAX_SECON
     ]
     if (longest := max(clip.seconds for clip in whole.values())) > seconds:
         notes.append(f"These are the first {seconds:g} of {longest:.0f} seconds.")
+    notes += ["The sound of this snapshot is compressed."] * small
     shown = [
         {
             "role": words(role),
-            "sound": _sound(clip, gain),
+            "sound": _sound(clip, gain, small),
             "wave": _waveform(clip, peak or 1),
-            "spectrogram": _spectrogram(clip),
+            "spectrogram": _spectrogram(clip, small),
             "seconds": clip.seconds,
             "top": clip.sample_rate / 2,
             "flags": whole[role].flags(),

@@ -10,10 +10,7 @@ from typing import Any
 import ipywidgets as widgets
 import numpy as np
 import pandas as pd
-import torch
 
-from ..data.batches import Batch
-from ..data.seeds import kept_generators
 from ..errors import TrainlabError
 from ..store.samples import RECORD
 from .figures import COLOURS, figure, trace
@@ -22,17 +19,17 @@ from .media import sample_blocks
 from .pages import Block, charts, text
 from .player import MAX_SECONDS
 from .series import MAX_POINTS
-from .steering import command, held
+from .steering import command
 from .views import Table, View, button, row, set_shown, trouble
 
 # %% ../../nbs/ui/samples.ipynb #14d50b1a
-def batch_item(batches: Sequence[Batch], name: str) -> Any:
+def batch_item(batches: Sequence[Any], name: str) -> Any:
     """The sample of this name as the model met it in some batches, or None."""
 
     def part(data: Any, at: int, size: int) -> Any:
         if isinstance(data, Mapping):
             return {key: part(value, at, size) for key, value in data.items()}
-        if isinstance(data, torch.Tensor | np.ndarray):
+        if hasattr(data, "shape"):
             return data[at] if data.shape[:1] == (size,) else data
         if isinstance(data, tuple | list):
             plain = len(data) == size and all(isinstance(value, str | int | float) for value in data)
@@ -43,28 +40,34 @@ def batch_item(batches: Sequence[Batch], name: str) -> Any:
     return next(found, None)
 
 
+def _indexed(run: Any, name: str, role: str) -> tuple[str, list[int]]:
+    """A sample's name within its set, which a ranking may have put before it, and its indexes there."""
+    for own in (name, name.removeprefix(f"{role}/")):
+        if found := run.folder.history.query("SELECT sample FROM names WHERE role = ? AND name = ?", role, own):
+            return own, [index for (index,) in found]
+    return (own, [int(own)]) if own.isdecimal() else (name, [])
+
+
 def show_sample(
     run: Any, name: str, role: str = "train", load: Callable[[], Any] | None = None, seconds: float = MAX_SECONDS
 ) -> list[Block]:
     """Blocks that show what `load` gives, or else the sample `name` of the set `role`, or why they cannot."""
     try:
-        with held(run), kept_generators():
-            item = load() if load else None
-            try:
-                dataset = run.datasets().get(role)
-            except TrainlabError:  # an incident's batch is shown even without its dataset
-                dataset = None
-            item = run.sample(name) if item is None else item
-            return sample_blocks(item, name, dataset, run.folder.about().get("sample_rate"), seconds)
+        item = load() if load else None
+        try:
+            dataset = run.datasets().get(role)
+        except TrainlabError:  # an incident's batch is shown even without its dataset
+            dataset = None
+        if item is None:
+            item = run.sample(name if role == "train" else f"{role}/{_indexed(run, name, role)[0]}")
+        return sample_blocks(item, name, dataset, run.folder.about().get("sample_rate"), seconds)
     except Exception as error:
         return [trouble(error)]
 
 
 def loss_history(run: Any, name: str, role: str = "train") -> np.ndarray:
     """The records of one sample on the current branch. The others are never all in memory."""
-    history, found = run.folder.history, [np.empty(0, RECORD)]
-    indexes = [at for (at,) in history.query("SELECT sample FROM names WHERE role = ? AND name = ?", role, name)]
-    indexes = indexes or ([int(name)] if name.isdecimal() else [])
+    history, found, indexes = run.folder.history, [np.empty(0, RECORD)], _indexed(run, name, role)[1]
     sql = "SELECT step, data FROM samples WHERE branch = ? AND step > ? AND step <= ? AND role = ? ORDER BY step"
     for branch, end in sorted(history.lineage().ends.items()):
         after = -1
@@ -128,10 +131,10 @@ class StepPane(widgets.VBox):
 
     def __init__(self, run: Any) -> None:
         self.run, self.title, self.sample = run, View(), SamplePane(run)
-        self.table = Table(self._select, page_size=5)
+        self.table = Table(self._select, page_size=8)
         self.title.layout.flex = "1 1 300px"
         close = button("Close", lambda: set_shown(self, False))
-        super().__init__([row(self.title, close), self.table, self.sample])
+        super().__init__([row(self.title, close), row(self.sample, self.table, css="tl-columns")])
         self.add_class("tl-step")
         set_shown(self, False)
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from scipy.signal import lfilter
+import pandas as pd
 
 from ..store.history import History, Lineage
 
@@ -96,6 +96,4 @@ class Series:
 # %% ../../nbs/ui/series.ipynb #da76d0ff
 def smoothed(values: np.ndarray, weight: float) -> np.ndarray:
     """The running average of `values`, in which the past has `weight`."""
-    finite = np.isfinite(values)
-    total, count = lfilter([1], [1, -weight], [np.where(finite, values, 0), finite])
-    return np.divide(total, count, out=np.full(len(values), np.nan), where=count > 0)
+    return pd.Series(values).ewm(alpha=1 - weight).mean().to_numpy()

@@ -129,6 +129,7 @@ def within(widget: widgets.Widget) -> Iterator[widgets.Widget]:
         yield from within(child)
 
 # %% ../../nbs/ui/views.ipynb #13c714ae
+_NOTEBOOK_BYTES = 1_500_000
 _shown: list[tuple[str, str, "Panel"]] = []  # the cell, its execution, and the panel
 
 
@@ -143,7 +144,7 @@ class Panel:
         self._library = View()
         set_shown(self._library, False)
         self.widget = widgets.VBox([style, self._library, self.body]).add_class("tl").add_class("tl-panel")
-        self._displayed = False
+        self._displayed, self._size = False, 0
 
     def snapshot(self) -> list[Block]:
         """What a saved notebook shows."""
@@ -152,7 +153,12 @@ class Panel:
     def _still(self) -> dict[str, str]:
         unborn = f".jp-OutputArea-child:has(+ .jp-OutputArea-child .{self._id}):not(:has(.tl-panel)) {{display: none}}"
         css = f"tl {self._id} tex2jax_ignore mathjax_ignore"
-        html = f'<style>{asset("style.css")}{unborn}</style><div class="{css}">{still(self.snapshot())}</div>'
+        room = _NOTEBOOK_BYTES - sum(other._size for other in {entry[2] for entry in _shown} - {self})
+        parts = [still([block]) for block in self.snapshot()]
+        while sum(map(len, parts)) > max(min(room, _NOTEBOOK_BYTES // 3), 5000):
+            parts[parts.index(max(parts, key=len))] = ""
+        html = f'<style>{asset("style.css")}{unborn}</style><div class="{css}">{"".join(parts)}</div>'
+        self._size = len(html)
         return {"text/html": html, "text/plain": repr(self)}
 
     def save_snapshot(self) -> None:

@@ -9,7 +9,14 @@ function add(parent, tag, className = "", text = "") {
 }
 
 function html(root) {
-  return { update: (block) => (root.innerHTML = block.html) };
+  return {
+    update(block) {
+      const open = root.querySelector("details")?.open, scrolled = root.querySelector("pre")?.scrollTop;
+      root.innerHTML = block.html;
+      if (open) root.querySelector("details")?.setAttribute("open", "");
+      if (scrolled) root.querySelector("pre")?.scrollTo(0, scrolled);
+    },
+  };
 }
 
 function charts(root, host) {
@@ -137,7 +144,8 @@ function player(root) {
     for (const [at, label] of block.frequencies) add(spectrum, "span", "", label).style.bottom = `${100 * at}%`;
     const axis = add(box, "div", "tl-axis");
     for (const [at, label] of block.times) add(axis, "span", "", label).style.left = `${100 * at}%`;
-    add(box, "div", "tl-scores", clip.scores);
+    const scores = add(box, "div", "tl-scores");
+    for (const score of clip.scores.split(" · ")) add(scores, "span", "", score);
     for (const flag of clip.flags) add(box, "div", "tl-flag", flag);
     audio.src = clip.sound;
     audio.onended = () => { halt(); position = 0; paint(); };
