@@ -28,7 +28,7 @@ class Relation:
     swell: float = 1.0  # the same from magnitudes alone, where the target is strongest, which holds in a room
     snr: float = 0.0  # in decibels, of the target against the rest of the input
     dependence: float = 0.0  # how much that rest follows the target, from 0 to 1
-    reverse: float = 0.0  # the same, with the sides exchanged
+    reverse: float = 0.0  # the same with the sides exchanged, measured if there is any dependence to explain
     in_time: float = 0.0  # the largest dependence within a stretch of time,
     time: float = 0.0  # and its middle, in seconds
     in_band: float = 0.0  # the largest dependence within a band,
@@ -40,15 +40,20 @@ class Relation:
 _RATE = 16000
 
 
+def _quantile(values: np.ndarray, share: float) -> np.ndarray:
+    """Along the first axis. On arrays this small it takes a fifth of the time of NumPy's own."""
+    return np.sort(values, axis=0)[int(share * len(values))]
+
+
 def _response(noisy: np.ndarray, clean: np.ndarray) -> np.ndarray:
     """The whitened circular cross-correlation, in units of its noise, with no lag in the middle."""
     size = scipy.fft.next_fast_len(-(-max(len(noisy), len(clean)) // 512), real=True) * 512
     ours, theirs = (scipy.fft.rfft(side, size)[:-1].reshape(128, -1) for side in (noisy, clean))
     colour, magnitude = np.abs(ours).mean(1, keepdims=True), np.abs(theirs)
     weights = 1 / ((colour + 1e-3 * colour.mean()) * (magnitude + 2e-3 * magnitude.mean()))
-    response = np.roll(scipy.fft.irfft((ours * theirs.conj() * weights).ravel(), size), size // 2)
+    response = np.roll(scipy.fft.irfft((ours * theirs.conj() * weights).ravel(), size, overwrite_x=True), size // 2)
     around = response[max(size // 2 - 4000, 0) : size // 2 + 4000 : 4]
-    return response / (1.48 * np.median(np.abs(around)) + 1e-12)
+    return response / (1.48 * _quantile(np.abs(around), 0.5) + 1e-12)
 
 
 def _tail(heights: np.ndarray, centre: int, rate: int) -> float:
@@ -85,19 +90,19 @@ _STEP_POWER = float(np.square(_WINDOW).sum()) / 32768**2
 def _cells(noisy: np.ndarray, clean: np.ndarray) -> list[np.ndarray]:
     """The input's power, the target's, and their product's real part, each of shape (frames, bands)."""
     frames = (sliding_window_view(side, _FRAME)[:: _FRAME // 2] * _WINDOW for side in (noisy, clean))
-    spectra = (scipy.fft.rfft(side)[:, 1 : 1 + _BANDS * _BINS].view(np.float32) for side in frames)
+    spectra = (scipy.fft.rfft(side, overwrite_x=True)[:, 1 : 1 + _BANDS * _BINS].view(np.float32) for side in frames)
     ours, theirs = (spectrum.reshape(len(spectrum), -1, 2 * _BINS) for spectrum in spectra)
     sides = ((ours, ours), (theirs, theirs), (ours, theirs))
-    return [np.einsum("tbk,tbk->tb", *pair).astype(float) / _BINS for pair in sides]
+    return [np.einsum("tbk,tbk->tb", *pair) / _BINS for pair in sides]
 
 
 def _fit(ours: np.ndarray, theirs: np.ndarray, both: np.ndarray, floor: float) -> tuple[float, np.ndarray, np.ndarray]:
     """The gain that best explains `ours` by `theirs`, the power left over, and each cell's vote."""
-    gain = both.sum() / (theirs.sum() + 1e-30)
+    gain = both.sum() / (theirs.sum() + 1e-12)
     for _ in range(3):
         rest = np.maximum(ours - 2 * gain * both + gain**2 * theirs, 0)
         weights = 1 / (rest + 0.01 * gain**2 * theirs + floor)
-        gain = (weights * both).sum() / ((weights * theirs).sum() + 1e-30)
+        gain = (weights * both).sum() / ((weights * theirs).sum() + 1e-12)
     rest = np.maximum(ours - 2 * gain * both + gain**2 * theirs, 0)
     wanted = gain**2 * theirs
     votes = gain * (both - gain * theirs) / np.sqrt((rest + 0.01 * wanted + floor) * (wanted + floor))
@@ -106,7 +111,7 @@ def _fit(ours: np.ndarray, theirs: np.ndarray, both: np.ndarray, floor: float) -
 
 def _strongest(votes: np.ndarray, spans: tuple[int, ...]) -> tuple[float, float]:
     """The largest mean vote of some consecutive rows, less what chance would give, and the middle of those rows."""
-    totals, best = np.r_[0, votes.mean(1).cumsum()], (0.0, 0.0)
+    totals, best = np.concatenate([[0], votes.mean(1).cumsum()]), (0.0, 0.0)
     for span in (min(span, len(votes)) for span in spans):
         means = np.abs(totals[span:] - totals[:-span]) / span - 1.2 / math.sqrt(span * votes.shape[1])
         best = max(best, (float(means.max()), int(means.argmax()) + span / 2))
@@ -115,14 +120,15 @@ def _strongest(votes: np.ndarray, spans: tuple[int, ...]) -> tuple[float, float]
 
 def _dependence(votes: np.ndarray, target: np.ndarray) -> float:
     """The same for all cells, and for those where the target is faint or strong for its band."""
-    strong = target > np.median(target, axis=0)
+    strong = target > _quantile(target, 0.5)
     groups = (group for group in (votes, votes[strong], votes[~strong]) if group.size)
     return max(0.0, *(abs(float(group.mean())) - 1.2 / math.sqrt(group.size) for group in groups))
 
 # %% ../../nbs/audio/relation.ipynb #6da36df4
 def _pooled(power: np.ndarray, frames: int, bands: int) -> np.ndarray:
     whole = power[: len(power) // frames * frames]
-    return whole.reshape(-1, frames, power.shape[1] // bands, bands).mean((1, 3))
+    summed = whole.reshape(-1, frames, power.shape[1]).sum(1)
+    return np.sum([summed[:, first::bands] for first in range(bands)], axis=0) / (frames * bands)
 
 
 def _excess(ours: np.ndarray, wanted: np.ndarray, floor: float) -> float:
@@ -135,7 +141,7 @@ def _missing(rest: np.ndarray, wanted: np.ndarray, floor: float) -> float:
     hollow = wanted.sum(1) < 1e-4 * wanted.sum(1).mean()
     if not hollow.any() or hollow.mean() > 0.9:
         return 0.0
-    rises = np.sort(rest[hollow] / np.quantile(rest[~hollow], 0.9, axis=0), axis=1)[:, -3]
+    rises = np.sort(rest[hollow] / _quantile(rest[~hollow], 0.9), axis=1)[:, -3]
     return 10 * math.log10(max(np.sort(rises)[-2:].mean(), 1))
 
 
@@ -156,8 +162,8 @@ def relate(noisy: np.ndarray, clean: np.ndarray, rates: tuple[int, int]) -> Rela
     if min(map(len, sides)) < 4 * _FRAME or rate < 1000:
         return None
     sides = [side - side.mean() for side in sides]
-    levels = [math.sqrt(np.square(side, dtype=float).mean()) for side in sides]
-    if min(levels) < 1e-12:
+    levels = [math.sqrt(np.einsum("t,t->", side, side) / len(side)) for side in sides]
+    if not all(1e-12 < level < 1e12 for level in levels):
         return None
     noisy, clean = (side / np.float32(level) for side, level in zip(sides, levels, strict=True))
     found = _alignment(noisy, clean, rate)
@@ -167,16 +173,17 @@ def relate(noisy: np.ndarray, clean: np.ndarray, rates: tuple[int, int]) -> Rela
         return found
     found.cut = max(_cut(noisy[:shared], clean[:shared], rate) - 4 / 32768 / levels[1], 0)
     ours, theirs, both = _cells(noisy[:shared], clean[:shared])
-    floor = _STEP_POWER / min(*levels, 1) ** 2 + 1e-5 * ours.mean()
+    floor = min(_STEP_POWER / min(*levels, 1) ** 2, 1e6) + 1e-5 * float(ours.mean())
     gain, rest, votes = _fit(ours, theirs, both, floor)
     found.gain, wanted = gain * levels[0] / levels[1], gain**2 * theirs
-    strongest = theirs >= np.quantile(theirs[::2], 0.95)
-    found.swell = math.sqrt(np.median(ours[strongest] / (theirs[strongest] + 1e-12))) * levels[0] / levels[1]
-    found.snr = 10 * math.log10((wanted.sum() + 1e-12) / (rest.sum() + 1e-12))
+    strongest = theirs >= _quantile(theirs.ravel(), 0.95)
+    found.swell = math.sqrt(_quantile(ours[strongest] / (theirs[strongest] + 1e-12), 0.5)) * levels[0] / levels[1]
+    found.snr = 10 * math.log10((float(wanted.sum()) + 1e-12) / (float(rest.sum()) + 1e-12))
     found.dependence = _dependence(votes, theirs)
     found.in_time, frame = _strongest(votes, (4, 16, 64))
     found.in_band, band = _strongest(votes.T, (1, 4, 12))
     found.time, found.frequency = frame * _FRAME / 2 / rate, band * _BINS * rate / _FRAME
     found.excess, found.missing = _excess(ours, wanted, floor), _missing(rest, wanted, floor)
-    found.reverse = _dependence(_fit(theirs, ours, both, floor)[2], ours)
+    if found.dependence > 0.05:
+        found.reverse = _dependence(_fit(theirs, ours, both, floor)[2], ours)
     return found

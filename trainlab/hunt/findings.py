@@ -4,6 +4,7 @@
 __all__ = ['CERTAIN', 'unusual', 'Findings', 'worst_first']
 
 # %% ../../nbs/hunt/findings.ipynb #3c9a7682
+import gc
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,6 +27,16 @@ CERTAIN = 10.0
 """The strength of a plain fault, such as a NaN. No measurement counts for more."""
 
 _MOST_REASONS = 4
+
+
+def _empty_lists(count: int) -> list[list[str]]:
+    collecting = gc.isenabled()
+    gc.disable()  # the collector would go through a million of them again and again
+    try:
+        return [[] for _ in range(count)]
+    finally:
+        if collecting:
+            gc.enable()
 
 
 class Findings:
@@ -56,7 +67,7 @@ class Findings:
         for rows, strengths, words in self._found:
             for at in np.flatnonzero(strengths >= np.where(flagged[rows], 1, shown)).tolist():
                 told.setdefault(int(rows[at]), []).append((-strengths[at], words(at)))
-        reasons: list[list[str]] = [[] for _ in names]
+        reasons = _empty_lists(len(names))
         for row, found in told.items():
             reasons[row] = list(dict.fromkeys(text for _, text in sorted(found)))[:_MOST_REASONS]
         columns = {"score": np.where(flagged, score, np.tanh(score)), "flagged": flagged}

@@ -5,6 +5,7 @@ __all__ = ['Inspection']
 
 # %% ../../nbs/hunt/inspection.ipynb #727a63fc
 import math
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,10 +14,12 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Subset
 
+from ..audio.checks import PROFILE_SIZE
 from ..data.batches import Keys, map_leaves, sample_name
 from ..data.loading import torch_threads
-from ..data.seeds import kept_generators, seed_at
+from ..data.seeds import generators_turn, kept_generators, seed_at
 from ..errors import TrainlabError
+from .dynamics import Traits
 from .findings import CERTAIN, Findings, unusual
 from .signals import Examined, examine, examine_files, weigh_signals
 
@@ -36,7 +39,7 @@ def _owner(dataset: Any, index: int, method: str) -> tuple[Any, int] | None:
     return None
 
 # %% ../../nbs/hunt/inspection.ipynb #b121694e
-def _arrays(data: Any) -> list[np.ndarray]:
+def _arrays(data: Any, text: bool = False) -> list[np.ndarray]:
     found: list[np.ndarray] = []
 
     def keep(leaf: Any) -> None:
@@ -45,6 +48,8 @@ def _arrays(data: Any) -> list[np.ndarray]:
             found.append((leaf.float() if leaf.is_floating_point() else leaf).numpy(force=True))
         elif isinstance(leaf, np.ndarray | np.number | float | int) and np.asarray(leaf).dtype.kind in "biufc":
             found.append(np.asarray(leaf))
+        elif text and isinstance(leaf, str):
+            found.append(np.array(list(map(ord, leaf)), dtype=int))
 
     map_leaves(keep, data)
     return found
@@ -54,9 +59,9 @@ def _split(item: Any, keys: Keys) -> tuple[list[np.ndarray], list[np.ndarray]]:
     """The arrays of an item's input, and those of its target."""
     if isinstance(item, Mapping):
         inputs = keys.inputs or [key for key in item if key != keys.target]
-        return _arrays([item.get(key) for key in inputs]), _arrays(item.get(keys.target))
+        return _arrays([item.get(key) for key in inputs]), _arrays(item.get(keys.target), text=True)
     arguments, _, target = keys.split(item)
-    return _arrays(arguments), _arrays(target)
+    return _arrays(arguments), _arrays(target, text=True)
 
 
 def _waves(inputs: list[np.ndarray], targets: list[np.ndarray], rate_known: bool) -> list[np.ndarray]:
@@ -84,14 +89,20 @@ def _array_traits(inputs: list[np.ndarray], targets: list[np.ndarray]) -> list[f
     first, target = (side[0] if side else np.zeros(0) for side in (inputs, targets))
     traits = [_log_rms(first), math.log1p(first.size), math.log1p(target.size)]
     alike = first.shape == target.shape and first.size > 16 and first.dtype.kind == target.dtype.kind == "f"
-    return traits + ([_log_rms(target), _log_rms(first - target)] if alike else [0, 0])
+    return [*traits, _log_rms(first - target) if alike else 0]
 
 
 def _sound_traits(sample: Examined) -> list[float]:
     first, last = (math.hypot(side.rms, side.mean) + 1e-8 for side in (sample.sides[0], sample.sides[-1]))
     correlation = sample.relation.correlation if sample.relation else 0
     apart = math.sqrt(max(first**2 + last**2 - 2 * first * last * correlation, 0)) + 1e-3 * first
-    return [math.log(first), math.log(sample.sides[0].seconds + 1e-3), math.log(apart)]
+    profile = sample.sides[0].profile[::-1].tolist() or [math.nan] * PROFILE_SIZE
+    return [
+        math.log(first),
+        math.log(sample.sides[0].seconds + 1e-3),
+        *profile,
+        math.log(apart) * (len(sample.sides) == 2),
+    ]
 
 # %% ../../nbs/hunt/inspection.ipynb #8c6e728c
 _DRAWS, _ENOUGH = 4, 48000
@@ -103,30 +114,38 @@ class Inspection:
 
     keys: Keys = Keys()
     sample_rate: int | None = None
-    names: dict[int, str] = field(default_factory=dict)  # of the items that were loaded
+    names: dict[int, str] = field(default_factory=dict)  # of the items that were tried
     faults: list[tuple[int, str]] = field(default_factory=list)
     files: dict[int, Examined] = field(default_factory=dict)
     waves: dict[int, Examined] = field(default_factory=dict)
     arrays: dict[int, list[float]] = field(default_factory=dict)
     non_finite: dict[int, str] = field(default_factory=dict)
+    labelled: int = 0  # how many items have a few whole numbers as their target
 
     def look(self, dataset: Any, indexes: Sequence[int], progress: bool = False) -> None:
         """Inspect the samples at `indexes`."""
-        paths = {}
-        with kept_generators(), torch_threads(1), np.errstate(all="ignore"):
-            for index in indexes:
-                if owner := _owner(dataset, index, "sample_faults"):
-                    said = owner[0].sample_faults(owner[1]) or ()
-                    self.faults += [(index, str(words)) for words in ([said] if isinstance(said, str) else said)]
-                if owner := _owner(dataset, index, "audio_files"):
-                    paths[index] = tuple(owner[0].audio_files(owner[1]))
-                else:
-                    self._load(dataset, index)
+        paths: dict[int, tuple[Any, ...]] = {}
+        waiting = list(reversed(indexes))
+        while waiting:  # in short turns, so that background training goes on, and to the same bits
+            with generators_turn, kept_generators(), torch_threads(1), np.errstate(all="ignore"):
+                end = time.monotonic() + 0.02
+                self._look_at(dataset, waiting.pop(), paths)
+                while waiting and time.monotonic() < end:
+                    self._look_at(dataset, waiting.pop(), paths)
         distinct = list(dict.fromkeys(paths.values()))
         examined = dict(zip(distinct, examine_files(distinct, progress and bool(distinct)), strict=True))
         self.files = {index: examined[files] for index, files in paths.items()}
         if not _swing(list(self.waves.values())):
             self.waves = {}
+
+    def _look_at(self, dataset: Any, index: int, paths: dict[int, tuple[Any, ...]]) -> None:
+        if owner := _owner(dataset, index, "sample_faults"):
+            said = owner[0].sample_faults(owner[1]) or ()
+            self.faults += [(index, str(words)) for words in ([said] if isinstance(said, str) else said)]
+        if owner := _owner(dataset, index, "audio_files"):
+            paths[index] = tuple(owner[0].audio_files(owner[1]))
+        else:
+            self._load(dataset, index)
 
     def _draw(self, dataset: Any, index: int, draw: int) -> tuple[list[np.ndarray], list[np.ndarray]] | None:
         seed_at(0, "inspect", index, draw)
@@ -136,6 +155,7 @@ class Inspection:
             raise
         except Exception as error:
             words = str(error) if isinstance(error, TrainlabError) else f"{type(error).__name__}: {error}"
+            self.names.setdefault(index, sample_name(dataset, index))
             self.faults.append((index, f"it cannot be loaded: {words}"))
             return None
         self.names[index] = sample_name(dataset, index, item)
@@ -145,6 +165,7 @@ class Inspection:
         if (sides := self._draw(dataset, index, 0)) is None:
             return
         self.arrays[index], rate = _array_traits(*sides), self.sample_rate
+        self.labelled += bool(sides[1]) and sides[1][0].size <= 256 and bool((sides[1][0].real % 1 == 0).all())
         for label, arrays in zip(("input", "target"), sides, strict=True):
             if not all(np.isfinite(array).all() for array in arrays):
                 self.non_finite[index] = f"{label}: it holds NaN or infinity"
@@ -158,11 +179,14 @@ class Inspection:
             drawn.append(_without_padding(again))
         self.waves[index] = examine([np.concatenate(side, 1) for side in zip(*drawn, strict=True)], rate or 16000)
 
-    def traits(self) -> tuple[list[int], np.ndarray]:
-        """The indexes of the samples of the commonest kind, and a row of traits for each."""
+    def traits(self, rows: np.ndarray, size: int) -> Traits | None:
+        """The traits of `size` samples, among which the dataset's have `rows`. None if no sample could be read."""
         sounds = {index: _sound_traits(sample) for index, sample in (self.files | self.waves).items()}
-        found = sounds if 2 * len(sounds) >= len(self.arrays) else self.arrays
-        return list(found), np.array(list(found.values())) if found else np.zeros((0, 0))
+        if not (found := sounds if 2 * len(sounds) >= len(self.arrays) else self.arrays):
+            return None
+        table = np.full((size, len(next(iter(found.values())))), np.nan)
+        table[rows[list(found)]] = list(found.values())
+        return Traits(table[:, :-1], table[:, -1], self.labelled > 0.9 * len(self.arrays))
 
     def weigh(self, findings: Findings, rows: np.ndarray, names: Sequence[str]) -> None:
         """Add the evidence to `findings`, in which the dataset's samples have `rows` and `names`."""

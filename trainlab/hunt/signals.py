@@ -4,17 +4,20 @@
 __all__ = ['Examined', 'examine', 'examine_files', 'weigh_signals']
 
 # %% ../../nbs/hunt/signals.ipynb #d860223a
+import multiprocessing
 import os
+import sys
+import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
+from tqdm import TMonitor, tqdm
 
-from ..audio.checks import Signal, measure, measure_file
+from ..audio.checks import PROFILE_SIZE, Signal, measure, measure_file
 from ..audio.relation import Relation, relate
 from .findings import CERTAIN, Findings, unusual
 
@@ -39,18 +42,36 @@ def examine(sides: Sequence[np.ndarray], sample_rate: int) -> Examined:
     return _examined([measure(side, sample_rate) for side in sides])
 
 
+def _examine_each(samples: Sequence[Sequence[str | os.PathLike[str]]]) -> list[Examined]:
+    return [_examined(list(map(measure_file, paths))) for paths in samples]
+
+
+def _pool(tasks: int) -> Executor:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    alone = sum(not isinstance(thread, TMonitor) for thread in threading.enumerate()) == 1
+    if (
+        sys.platform == "linux"
+        and alone
+        and min(cores, tasks // 8) > 1
+        and not multiprocessing.current_process().daemon
+    ):
+        return ProcessPoolExecutor(min(cores, tasks // 8), multiprocessing.get_context("fork"))
+    return ThreadPoolExecutor(cores)
+
+
 def examine_files(samples: Sequence[Sequence[str | os.PathLike[str]]], progress: bool = False) -> list[Examined]:
     """Measure samples on all cores. Each is a file, or an input's file and its target's."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    found: list[Examined] = []
-    with (
-        ThreadPoolExecutor(cores) as pool,
-        tqdm(total=len(samples), desc="Checking", unit="sample", disable=not progress) as bar,
-    ):
-        for start in range(0, len(samples), 1024):
-            for one in pool.map(lambda paths: _examined(list(map(measure_file, paths))), samples[start : start + 1024]):
-                found.append(one)
-                bar.update()
+    size, found = min(len(samples) // 64 + 1, 16), []
+    tasks = [samples[start : start + size] for start in range(0, len(samples), size)]
+    pool = _pool(len(tasks))
+    try:
+        done = pool.map(_examine_each, tasks)
+        with tqdm(total=len(samples), desc="Checking", unit="sample", disable=not progress) as bar:
+            for examined in done:
+                found += examined
+                bar.update(len(examined))
+    finally:
+        pool.shutdown(cancel_futures=True)
     return found
 
 # %% ../../nbs/hunt/signals.ipynb #e8f1edf9
@@ -106,7 +127,7 @@ def _damage(case: _Case, signals: Sequence[Signal], side: str) -> None:
     case.odd(
         np.maximum(plateaus, crowded), lambda at: f"{side}clipped in {clipped[at] or crowding[at]:.1%} of its samples"
     )
-    offset = np.minimum(np.abs(mean) / 0.025, np.abs(mean) / (0.15 * rms + 1e-12))
+    offset = np.abs(mean) / np.maximum(0.025, 0.2 * rms)
     case.odd(offset, lambda at: f"{side}a DC offset of {mean[at]:+.3f}")
     case.odd(case.unusual(gap, 0.3), lambda at: f"{side}drops out into digital silence at {signals[at].gap_at:.2f} s")
 
@@ -129,11 +150,9 @@ def _oddities(case: _Case, signals: Sequence[Signal], side: str, is_target: bool
         unusual(-np.log(bandwidth + 1), np.log(1.45), case.sound, spreads=1) * ~rare,
         lambda at: f"{side}a bandwidth of {bandwidth[at] / 1000:.1f} kHz, where {width / 1000:.1f} kHz is usual",
     )
-    size = max(len(signal.profile) for signal in signals)
-    if size:
-        profiles = np.array([signal.profile if len(signal.profile) else np.full(size, np.nan) for signal in signals])
-        strange = np.max([case.unusual(way * column, 4) for column in profiles.T for way in (1, -1)], axis=0)
-        case.odd(strange * 0.6, lambda at: f"{side}its spectrum or its dynamics are unlike the others'", weak=True)
+    profiles = np.array([one.profile if len(one.profile) else np.full(PROFILE_SIZE, np.nan) for one in signals])
+    strange = np.max([case.unusual(way * column, 4) for column in profiles.T for way in (1, -1)], axis=0)
+    case.odd(strange * 0.6, lambda at: f"{side}its spectrum or its dynamics are unlike the others'", weak=True)
 
 # %% ../../nbs/hunt/signals.ipynb #b8cdf948
 def _duplicates(case: _Case, signals: Sequence[Signal], names: Sequence[str]) -> None:

@@ -50,7 +50,7 @@ def _recorded(records: np.ndarray) -> _Set:
 def _to_inspect(level: np.ndarray) -> list[int]:
     if len(level) <= _MOST_INSPECTED:
         return list(range(len(level)))
-    half = _MOST_INSPECTED // 2
+    half = _MOST_INSPECTED // (2 if len(level) <= 10 * _MOST_INSPECTED else 8)
     worst = np.argpartition(-np.nan_to_num(level), half)[:half]
     return np.union1d(worst, np.random.default_rng(0).choice(len(level), half, replace=False)).tolist()
 
@@ -71,27 +71,26 @@ def _inspect(one: _Set, level: np.ndarray, options: Mapping[str, Any], progress:
     keys = Keys(options.get("input_keys"), options.get("target_key") or "target")
     inspection = Inspection(keys, options.get("sample_rate") or getattr(dataset, "sample_rate", None))
     inspection.look(dataset, _to_inspect(levels), progress)
-    known = dict(zip(one.indexes.tolist(), one.names, strict=True)) | inspection.names
-    return inspection, [own_name(dataset, index) or known.get(index) or str(index) for index in range(len(dataset))]
+    known = np.full(len(dataset), None)
+    known[one.indexes[inside]] = np.array(one.names, dtype=object)[inside]
+    known[list(inspection.names)] = list(inspection.names.values())
+    return inspection, [own_name(dataset, index) or name or str(index) for index, name in enumerate(known.tolist())]
 
 
 def _ranked_set(one: _Set, options: Mapping[str, Any], checks: bool, progress: bool) -> pd.DataFrame:
     steps, values = (np.ascontiguousarray(one.records[name]) for name in ("step", "value"))
     dynamics = summarise(steps, one.codes, values, len(one.names))
     inspection, in_dataset = (None, []) if one.dataset is None else _inspect(one, dynamics.level, options, progress)
-    listed = [*one.names, *in_dataset, *(name for name, _, _ in one.faults)]
-    rows, names = pd.factorize(np.array(listed, dtype=object))
-    recorded, inspected, faulty = np.split(rows, np.cumsum([len(one.names), len(in_dataset)]))
+    others = [] if in_dataset == one.names else in_dataset
+    rows, names = pd.factorize(np.array([*one.names, *others, *(name for name, _, _ in one.faults)], dtype=object))
+    recorded, inspected, faulty = np.split(rows, np.cumsum([len(one.names), len(others)]))
+    inspected = inspected if others else recorded
     if not np.array_equal(recorded, np.arange(len(names))):
         dynamics = summarise(steps, recorded[one.codes], values, len(names))
-    findings, traits = Findings(), np.zeros((len(names), 0))
-    if inspection:
-        indexes, found = inspection.traits()
-        traits = np.full((len(names), found.shape[1]), np.nan)
-        traits[inspected[indexes]] = found
-        if checks:
-            inspection.weigh(findings, inspected, in_dataset)
-    weigh_dynamics(findings, np.arange(len(names)), dynamics, traits)
+    findings = Findings()
+    if inspection and checks:
+        inspection.weigh(findings, inspected, in_dataset)
+    weigh_dynamics(findings, dynamics, inspection and inspection.traits(inspected, len(names)))
     findings.add(faulty, [strength for _, strength, _ in one.faults], lambda at: one.faults[at][2])
     return findings.table(names, shown=0.7).assign(mean_loss=dynamics.mean_loss, variability=dynamics.variability)
 
@@ -200,13 +199,12 @@ def rank_scanned(
     """
     sets = {}
     for role, (scores, dataset) in scanned.items():
-        named = [pair for _, batch, _ in scores.losses for pair in zip(batch.indexes, batch.names, strict=True)]
-        records = np.zeros(len(named), RECORD)
-        records["index"] = [index for index, _ in named]
-        records["value"] = [value for _, _, values in scores.losses for value in values.tolist()]
-        sets[role] = one = _recorded(records)
-        names = dict(named)
-        one.names, one.dataset = [names[index] for index in one.indexes.tolist()], dataset
+        batches = next((batches for name, batches in scores.per_sample.items() if name.endswith("/loss")), [])
+        names = [name for batch, _ in batches for name in batch]
+        records = np.zeros(len(names), RECORD)
+        records["value"] = [value for _, values in batches for value in values.tolist()]
+        places = np.arange(len(names))
+        sets[role] = one = _Set(records, places, names, places, dataset=dataset)
         problems = [(0, sample, problem) for name, sample, problem in scores.problems if name.endswith("/loss")]
         faults = _loss_faults(one, problems)
         one.faults = [(name, strength, words.replace(" at step 0", "")) for name, strength, words in faults]
