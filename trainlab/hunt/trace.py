@@ -48,7 +48,7 @@ class Origin:
 
 def _source_line() -> tuple[str, str]:
     frame: FrameType | None = sys._getframe(3)
-    chosen = None
+    chosen = own = None
     while frame and frame.f_code.co_name not in ("phases", "_offers"):
         file = frame.f_code.co_filename
         if not file.startswith((_TORCH, *_MACHINERY)):
@@ -56,9 +56,10 @@ def _source_line() -> tuple[str, str]:
             break
         if chosen is None and frame.f_code.co_name == "forward":
             chosen = frame
+        own = own or (frame if file.startswith(_MACHINERY) else None)
         frame = frame.f_back
-    if chosen is None:
-        return "trainlab's loop", ""
+    if (chosen := chosen or own or frame) is None:
+        return "an unknown line", ""
     file, number = chosen.f_code.co_filename, chosen.f_lineno
     in_cell = "ipykernel" in file or file.startswith("<ipython")
     return f"{'a cell, line ' if in_cell else Path(file).name + ':'}{number}", linecache.getline(file, number).strip()[

@@ -21,7 +21,7 @@ from torch import nn
 
 from ..data.batches import Batch, to_device
 from ..data.order import Cursor
-from ..data.seeds import generators_turn, kept_generators
+from ..data.seeds import kept_generators
 from ..deploy.runs import Export
 from ..errors import TrainlabError, TrainlabWarning
 from ..hunt.replay import Outcome
@@ -72,7 +72,7 @@ class Evaluation(Controls):
     @contextmanager
     def _using(self, checkpoint: str | int | None) -> Iterator[None]:
         model, parts = self.setup.model, self.parts
-        with self.paused(), generators_turn, kept_generators(parts.device):
+        with self.paused(), kept_generators(parts.device):
             if checkpoint is not None:
                 own = copy.deepcopy(uncompiled(model).state_dict())
                 try:
@@ -107,7 +107,7 @@ class Evaluation(Controls):
         """Score the validation sets, or `dataset`. While training is live, this is recorded but steers nothing."""
         with self.paused():
             if self.live and self.driver and self.parts.validators and dataset is None and checkpoint is None:
-                with generators_turn, kept_generators(self.parts.device):
+                with kept_generators(self.parts.device):
                     return self.driver.validate()
             return self._score("valid", dataset, checkpoint)
 
@@ -170,7 +170,7 @@ class Steering(Evaluation):
                 if self.driver.gate.thread == threading.get_ident():  # a plugin, in the middle of a step's hooks
                     self.driver.deferred.append((name, arguments))
                     return
-                with generators_turn, kept_generators(self.parts.device):
+                with kept_generators(self.parts.device):
                     getattr(self.driver, str(name))(*arguments)
                 self.driver.stint.writer.wait()
                 return
@@ -226,7 +226,7 @@ class Trainer(Steering):
         if self.live:
             raise TrainlabError("The model is training. Stop it before changing options, and then resume it.")
         setup, ema = replace(self.setup, **options), self.parts.ema
-        with generators_turn, kept_generators():
+        with kept_generators():
             self.setup, self.parts = setup, Parts(setup)
         if ema and self.parts.ema and ema.model is self.parts.ema.model:
             self.parts.ema.load_state_dict(ema.state_dict())
@@ -263,7 +263,7 @@ class Trainer(Steering):
     def check(self) -> dict[str, float]:
         """Try a step, a validation and a save, changing nothing. Raises what training would, or gives numbers."""
         with self.paused():
-            with generators_turn, kept_generators(self.parts.device):
+            with kept_generators(self.parts.device):
                 rehearse(self.parts, self.setup.goal or Goal())
             return try_everything(self.parts, self._initialised)
 

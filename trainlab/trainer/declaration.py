@@ -68,7 +68,7 @@ def trainer_options(parts: Parts, threads: int) -> dict[str, Any]:
     )
     options["scheduler_every"] = [schedule.every for schedule in parts.schedules]
     options["plugins"] = [
-        type(plugin).__name__ for plugin in parts.plugins if "trainlab" not in type(plugin).__module__.split(".")[0]
+        type(plugin).__name__ for plugin in parts.plugins if not type(plugin).__module__.startswith("trainlab.")
     ]
     return redacted(options)
 
@@ -78,7 +78,8 @@ def declare(parts: Parts, knobs: Knobs, goal: Goal, threads: int) -> dict[str, A
     setup, model = parts.setup, uncompiled(parts.setup.model)
     config = redacted(setup.config or {})
     own = {name: value for name, value in trainer_options(parts, threads).items() if name not in FREE}
-    free = (*FREE, "device", "threads", "init_from", *asdict(goal)) if setup.recipe else ()
+    # A recipe's options that are free, or that are compared as the Trainer's or the optimizer's own.
+    free = (*FREE, *own, *knobs.asked, "init_from", *asdict(goal)) if setup.recipe else ()
     loss = [*(parts.loss_module.modules() if parts.loss_module else [setup.loss_fn]), setup.train_step]
     loss_words = repr(parts.loss_module) if parts.loss_module else getattr(setup.loss_fn, "__name__", "")
     datasets = {"train": parts.source} | {validator.prefix: validator.source for validator in parts.validators}

@@ -12,7 +12,7 @@ from typing import Any
 from ..data.batches import Batch, own_name
 from ..data.loading import Loader, tell_epoch, torch_threads
 from ..data.order import Cursor
-from ..data.seeds import generators_turn, kept_generators
+from ..data.seeds import kept_generators
 from ..errors import TrainlabError, unknown_name
 from ..hunt.replay import Outcome, replay, with_weights
 from ..run import Run
@@ -31,7 +31,7 @@ def past_batches(parts: Parts, run: Run, step: int) -> list[Batch]:
     if gone := then.keys() & {"sample_weights", "lengths", "the train dataset"}:
         raise TrainlabError(f"Step {step} cannot be made again, because {gone.pop()} changed after it.")
     ordering = {name: then[name] for name in then.keys() & {"batch_size", "accumulate", "shuffle", "drop_last", "seed"}}
-    with generators_turn, kept_generators():
+    with kept_generators():
         parts = Parts(replace(parts.setup, num_workers=0, plugins=(), **ordering))
         loop = parts.loop(parts.training())
         if isinstance(loop.source, Loader):
@@ -63,7 +63,7 @@ def sample_named(parts: Parts, run: Run, name: str) -> Any:
         elif not indexes and own.isdecimal() and int(own) < size:
             indexes = [int(own)]
         if indexes:
-            with generators_turn, kept_generators(), torch_threads(1):
+            with kept_generators(), torch_threads(1):
                 tell_epoch(dataset, 0)
                 return loaders[role].item(indexes[0])
     raise unknown_name(
@@ -83,7 +83,7 @@ def replay_step(
     model = parts.setup.model
     stepper, gradients = parts.loop(parts.training()).stepper, [(weight, weight.grad) for weight in model.parameters()]
     try:
-        with generators_turn, kept_generators(parts.device), with_weights(model, weights):
+        with kept_generators(parts.device), with_weights(model, weights):
             model.zero_grad()
             return replay(stepper, step, batches, carries, phase, trace=True)
     finally:

@@ -10,12 +10,12 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..data.seeds import generators_turn, kept_generators
+from ..data.seeds import kept_generators, restored_generators
 from ..errors import TrainlabError, TrainlabWarning
 from ..loop.goals import Goal
 from ..loop.interrupts import held_signals
@@ -120,7 +120,7 @@ class Launcher:
     """Opens a trainer's run and drives it."""
 
     def __init__(self, setup: Setup) -> None:
-        with generators_turn, kept_generators():
+        with kept_generators():
             self.setup, self.parts = setup, Parts(setup)
         self.run: Run | None = None
         self.driver: Driver | None = None
@@ -138,7 +138,7 @@ class Launcher:
     def _open(self, goal: Goal, resume: bool | None, quiet: bool, advancing: bool = False) -> tuple[Driver, bool]:
         setup = self.setup if resume is None else replace(self.setup, resume=resume)
         news = _stop_rivals(setup)
-        with generators_turn, kept_generators(self.parts.device):
+        with kept_generators(self.parts.device):
             parts = Parts(self.setup)
             parts.loop(parts.training())  # refuses a setup that cannot train, before a folder is made
             if self.driver is None or goal != self._goal:
@@ -166,7 +166,7 @@ class Launcher:
     def _briefly(self, command: str | None, arguments: Sequence[Any]) -> None:
         driver, _ = self._open(self._last_goal(), None, quiet=True, advancing=True)
         driver.deferred += [(command, arguments)] if command else []
-        with kept_generators(self.parts.device):
+        with restored_generators(self.parts.device):
             self._drive(driver, steps=0)
 
     def _last_goal(self) -> Goal:
@@ -187,7 +187,7 @@ class Launcher:
         with held_signals() as heard:
             driver, has_work = self._open(goal, resume, quiet=watched or steps is not None, advancing=steps is not None)
             assert self.run is not None
-            with kept_generators(self.parts.device), _watching(self.run) if watched else nullcontext():
+            with restored_generators(self.parts.device), _watching(self.run) if watched else nullcontext():
                 self._drive(driver, interrupted=heard.__len__, steps=steps)
             if driver.halted:
                 warnings.warn(
@@ -206,9 +206,13 @@ class Launcher:
             driver.gate.set(cell_running=shell is not None)
             driver.in_background = True
 
+            hooks = ExitStack()
+            if shell:  # here and not in the thread, which might come too late for the end of this cell
+                hooks.enter_context(_held_while_cells_run(driver, shell))
+
             def train() -> None:
                 try:
-                    with _held_while_cells_run(driver, shell) if shell else nullcontext():
+                    with hooks:
                         self._drive(driver)
                 except BaseException as error:
                     self._error = error

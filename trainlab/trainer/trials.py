@@ -18,7 +18,7 @@ import pandas as pd
 from torch import nn
 
 from ..data.batches import Loaded
-from ..data.seeds import generators_turn, kept_generators
+from ..data.seeds import kept_generators
 from ..errors import TrainlabError
 from ..hunt.diagnosis import unsound_inputs
 from ..hunt.quarantine import drop
@@ -40,7 +40,7 @@ def _trial(parts: Parts, initialised: bool) -> Iterator[Loop]:
             drop(loop, loaded, bad if len(bad) < len(loaded.names) else ())
         return parts.quarantine.transact(loop, loaded)
 
-    with generators_turn, kept_generators(parts.device):
+    with kept_generators(parts.device):
         materialise(parts)
         training = parts.training()
         before, gradients = training.state_dict(), [(weight, weight.grad) for weight in training.model.parameters()]
