@@ -14,6 +14,7 @@ from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -40,8 +41,8 @@ def can_export() -> bool:
 
 
 def _traced(flat: Flat, signature: Signature) -> bytes:
-    torch._C._jit_set_onnx_log_enabled(False)  # or a failure prints the whole graph to standard output
-    with warnings.catch_warnings(record=True) as heard:
+    # On a failure the tracer prints its whole graph from C++, and it turns that log on again if it is turned off.
+    with mock.patch.object(torch._C, "_jit_onnx_log"), warnings.catch_warnings(record=True) as heard:
         warnings.simplefilter("always")
         torch.onnx.export(
             flat,
@@ -112,7 +113,7 @@ def _check(content: bytes, signature: Signature) -> list[dict[str, Any]]:
 def _cause(error: BaseException) -> str:
     while error.__cause__ and not isinstance(error, ExportError):
         error = error.__cause__
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:400].rstrip(".")
+    return next(iter(str(error).strip().splitlines()), type(error).__name__).split(" [Caused by")[0][:400].rstrip(". ")
 
 
 def convert(

@@ -33,7 +33,9 @@ def _plain(tensor: Tensor) -> Tensor:
 
 def _renamed(found: list[str], given: Sequence[str] | None, side: str) -> list[str]:
     names = found if given is None else [given] if isinstance(given, str) else list(given)
-    if not found or len(names) != len(found):
+    if not found:
+        raise TrainlabError(f"An export needs torch tensors as its {side}, and this model has none with this example.")
+    if len(names) != len(found):
         raise TrainlabError(f"The model has {len(found)} tensors as {side} ({some(found)}), and {len(names)} names.")
     return names
 
