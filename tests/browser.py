@@ -14,7 +14,7 @@ import nbformat
 from playwright.sync_api import expect, sync_playwright
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-PATIENCE = 180  # seconds; a loaded machine is slow, and nothing here waits longer than it must
+PATIENCE = int(os.environ.get("TRAINLAB_BROWSER_SECONDS", "180"))  # for any one wait; a loaded machine is slow
 _OFFLINE = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 _SETTINGS = {
     "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},

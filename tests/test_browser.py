@@ -60,6 +60,7 @@ class Panel:
         return self.root.locator("[data-key=loss] .js-plotly-plot")
 
     def steps_drawn(self):
+        self.loss.scroll_into_view_if_needed()  # a chart that is out of sight is not redrawn
         return self.loss.evaluate("plot => plot._fullData?.find(line => line.meta === 'train/loss')?.x.length ?? 0")
 
     def point_at(self, plot, x, y, axis="yaxis"):
@@ -149,6 +150,7 @@ def test_tour(folder, open_notebook):
 
     panel.tab("Suspects")
     rows = panel.root.locator(".tl-paged:visible tbody tr")
+    expect(panel.root).to_contain_text("samples are flagged")
     panel.button("Next").click()
     expect(panel.root.get_by_text(re.compile("^9–16 of"))).to_be_visible()
     chosen = rows.filter(has=panel.page.get_by_role("cell", name="train", exact=True)).first

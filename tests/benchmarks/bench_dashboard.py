@@ -20,7 +20,7 @@ from trainlab.store.history import Position
 from trainlab.ui.dashboard import Dashboard
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from browser import CHROMIUM, Notebook, chromium, expect, jupyterlab, until, write_notebook  # noqa: E402
+from browser import CHROMIUM, Notebook, chromium, expect, jupyterlab, until, write_notebook
 
 SPIKES = 200
 

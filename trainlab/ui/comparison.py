@@ -36,7 +36,7 @@ def _labelled(runs: Sequence[Any]) -> dict[str, Any]:
 def _overlaid(readers: Mapping[str, Reader], look: Look, containing: str = "", most: int = 24) -> list[Figure]:
     grouped = quantities({name for reader in readers.values() for name in reader.names} - {"train/epoch_loss"})
     names = {f"{role} {title}": name for title, roles in grouped.items() for role, name in roles.items()}
-    figures = []
+    figures: list[Figure] = []
     for title in [title for title in names if containing.lower() in title.lower()][:most]:
         traces, baselines = [], {}
         for at, (label, reader) in enumerate(readers.items()):
@@ -115,7 +115,8 @@ class Comparison(Following):
             reader.update()
         self.tables.show(*self._tables())
         if not self.tabs.selected_index:
-            self.charts.show(charts(*_overlaid(self._readers, self.bar.look, self.bar.find.value)))
+            figures = _overlaid(self._readers, self.bar.look, self.bar.find.value)
+            self.charts.show(charts(*figures, occasion=f"{self.bar.look} {live}"))
             return live
         steps = [preview_steps(run) for run in self.runs.values()]
         items = sorted({item for one in steps for item in one}, key=lambda item: (-sum(item in s for s in steps), item))

@@ -127,7 +127,7 @@ def curve(reader: Reader, name: str, label: str, colour: str, look: Look, dash: 
     points = reader.points(name, look)
     x, values = reader.x(points, look), points["value"]
     noisy = name.startswith("train/") and name.split("/")[1] not in ("lr", "epoch_loss")
-    shared = {"legendgroup": plotly_text(label)}
+    shared: dict[str, Any] = {"legendgroup": plotly_text(label)}
     real = trace(label, x, values, colour, dash, customdata=points["step"], meta=name, **shared)
     real["hovertemplate"] = "step %{customdata:,}: %{y:.5~g}<extra>%{fullData.name}</extra>"
     if len(points) < 2 or len(points) <= 60 and not name.startswith("train/"):
@@ -206,14 +206,15 @@ def run_figures(reader: Reader, look: Look, containing: str = "", most: int = 24
     for title in titles:
         traces, notes = [], []
         for at, left in enumerate(reader.abandoned("train/loss") if title == "loss" and not look.window else ()):
-            style = {"opacity": 0.5, "legendgroup": "abandoned", "showlegend": not at}
+            style: dict[str, Any] = {"opacity": 0.5, "legendgroup": "abandoned", "showlegend": not at}
             traces.append(trace("rolled back", reader.x(left, look), left["value"], GREY, width=1, **style))
         for role, name in grouped[title].items():
             traces += curve(reader, name, role, COLOURS[roles.index(role) % len(COLOURS)], look)
             if name != "train/epoch_loss" and (last := reader.history.value(name, reader.line)) is not None:
                 notes.append(f"{role} {words(last)}" if len(grouped[title]) > 1 else words(last))
             if (baseline := reader.about.get("baseline", {}).get(name)) is not None:
-                ends = look.window or reader.x_of_steps([0, reader.position.step], look)
+                reach = reader.position.step if len(grouped[title]) > 1 else reader.points(name)["step"].max(initial=1)
+                ends = look.window or reader.x_of_steps([0, reach], look)
                 label = "baseline" + f" of {role}" * ("/" in role)
                 traces.append(trace(label, ends, [baseline] * 2, GREY, "dash", 1.2))
                 notes.append(f"baseline {words(baseline)}")

@@ -179,9 +179,10 @@ class Dashboard(Following):
     def _curves(self) -> None:
         figures = run_figures(self.reader, self.bar.look, self.bar.find.value, self._most)
         more = len(figures) == _MOST_CHARTS and len(quantities(self.reader.names)) > _MOST_CHARTS
-        self.loss.show(charts(*figures[:1]))
+        occasion = f"{self.bar.look} {self.status} {self.reader.position.branch}"
+        self.loss.show(charts(*figures[:1], occasion=occasion))
         hint = text(f"These are the first {_MOST_CHARTS} charts: type a name to find others." if more else _HINT)
-        self.others.show(charts(*figures[1:]), hint)
+        self.others.show(charts(*figures[1:], occasion=occasion), hint)
         self.step.sample.refresh()
 
     def _details(self) -> None:

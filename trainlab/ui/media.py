@@ -118,13 +118,13 @@ def sample_blocks(
     from torch.utils import data
 
     from trainlab.data.batches import Keys
-    from trainlab.data.seeds import generators_turn, kept_generators
+    from trainlab.data.seeds import kept_generators
     from trainlab.metrics.previews import as_clip, audio_media
 
     while isinstance(dataset, data.Subset | data.DataLoader):
         dataset = dataset.dataset
     if hasattr(dataset, "show_sample"):
-        with generators_turn, kept_generators():  # in case it draws random numbers while training does
+        with kept_generators():  # in case it draws random numbers while training does
             own = dataset.show_sample(item)
         return media_blocks(own, name, seconds)
     if isinstance(item, Mapping):
@@ -135,7 +135,7 @@ def sample_blocks(
     media, rest = {}, {}
     rate = sample_rate or getattr(dataset, "sample_rate", None)
     for role, value in parts.items():
-        shape = getattr(value, "shape", ())
+        shape: tuple[int, ...] = getattr(value, "shape", ())
         if rate and (clip := as_clip(value)) is not None:
             media[role] = audio_media(clip, rate)
         elif (len(shape) == 2 or len(shape) == 3 and shape[0] in (1, 3)) and min(shape[-2:]) >= 8:

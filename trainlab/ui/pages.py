@@ -30,9 +30,9 @@ def text(value: Any, css: str = "tl-quiet", element: str = "div") -> Block:
     return markup(tag(element, value, css))
 
 
-def charts(*figures: Figure) -> Block:
-    """A block of figures in a grid."""
-    return {"type": "charts", "figures": list(figures)}
+def charts(*figures: Figure, occasion: str = "") -> Block:
+    """A block of figures in a grid. While an `occasion` stays the same, the page takes its time over changes."""
+    return {"type": "charts", "figures": list(figures), "occasion": occasion}
 
 # %% ../../nbs/ui/pages.ipynb #4c37e82c
 def encoded(blocks: Sequence[Block]) -> str:

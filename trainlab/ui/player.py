@@ -62,7 +62,7 @@ _STOPS = np.array([hex_to_rgb(colour) for colour in sequential.Magma])
 _PALETTE = np.stack([np.interp(np.linspace(0, len(_STOPS) - 1, 64), range(len(_STOPS)), c) for c in _STOPS.T], axis=1)
 
 
-def _pooled(reduce: np.ufunc, values: np.ndarray, most: int) -> np.ndarray:
+def _pooled(reduce: np.ufunc, values: Any, most: int) -> np.ndarray:
     size = values.shape[-1]
     return reduce.reduceat(values, np.linspace(0, size, min(most, size), endpoint=False).astype(int), axis=-1)
 

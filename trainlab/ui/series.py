@@ -31,7 +31,7 @@ def _rows(history: History, name: str, line: Lineage, first: int, last: int, lim
     sql = (
         "SELECT step, epoch, seconds, value, value FROM scalars WHERE branch = ? AND name = ? AND step BETWEEN ? AND ?"
     )
-    found = {}
+    found: dict[int, Any] = {}
     for branch, low, high in _spans(line, first, last):
         found |= {row[0]: row for row in history.query(f"{sql} ORDER BY step LIMIT ?", branch, name, low, high, limit)}
     return list(found.values())
@@ -89,7 +89,7 @@ class Series:
         return self._extend(start, _extremes(self.history, self.name, line, start, last, width))
 
     def _extend(self, start: int, rows: list[Any]) -> np.ndarray:
-        added = np.array(rows, dtype=float).reshape(-1, len(POINT)).view(POINT)[:, 0]
+        added = np.array(rows, dtype=float).reshape(-1, POINT.itemsize // 8).view(POINT)[:, 0]
         self.points = np.concatenate([self.points[self.points["step"] < start], added])
         return self.points
 

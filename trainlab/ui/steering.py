@@ -84,7 +84,8 @@ class Controls(widgets.VBox):
         self.more = widgets.ToggleButton(description="Learning rate, roll back, fork…")
         self._course = widgets.VBox([row(self.lr, set_lr), row(self.checkpoint, roll_back, self.options, fork)])
         set_shown(self._course, False)
-        self.more.observe(lambda _: (set_shown(self._course, self.more.value), after()), "value")
+        self.more.observe(lambda _: set_shown(self._course, self.more.value), "value")
+        self.more.observe(lambda _: after(), "value")
         super().__init__([row(*usual, self.more, refresh), self._course, self.said])
 
     def refresh(self, status: str, about: dict[str, Any], blocked: bool = False) -> None:

@@ -22,12 +22,33 @@ function html(root) {
 function charts(root, host) {
   root.className = "tl-charts";
   const panels = new Map();
-  let latest, Plotly, held = false, owed = false, gone = false;
-  const release = () => setTimeout(() => { held = false; if (owed) draw(); }, 50);
+  let latest, Plotly, timer, occasion, width, held = false, gone = false, restUntil = 0;
+  const release = () => { held = false; schedule(); };
+  const released = () => held && setTimeout(release, 50);
   root.addEventListener("pointerdown", () => (held = true), true); // a redraw would end a drag or swallow a click
-  window.addEventListener("pointerup", release, true);
-  const sizes = new ResizeObserver(() => draw());
+  for (const name of ["pointerup", "pointercancel"]) window.addEventListener(name, released, true);
+  const sizes = new ResizeObserver(schedule);
   sizes.observe(root);
+  document.addEventListener("visibilitychange", schedule);
+  const sight = new IntersectionObserver((entries) => {
+    for (const { target, isIntersecting } of entries) target.outOfSight = !isIntersecting;
+    schedule();
+  });
+
+  // The browser may share its cores with training. So while a block's `occasion` stays the same and only its data
+  // grows, one chart is redrawn at a time, if it is in sight, and then the browser rests for much longer than it worked.
+  function schedule() {
+    const urgent = !latest?.occasion || latest.occasion !== occasion || width !== root.clientWidth;
+    clearTimeout(timer);
+    timer = setTimeout(() => {
+      if (held || gone || !Plotly || !root.clientWidth || document.hidden) return;
+      const started = performance.now();
+      [occasion, width] = [latest.occasion, root.clientWidth];
+      if (!draw(urgent)) return;
+      restUntil = performance.now() + Math.min(30 * (performance.now() - started), panels.size > 1 ? 2000 : 1000);
+      schedule();
+    }, urgent ? 0 : restUntil - performance.now());
+  }
 
   function listen(plot, key) {
     plot.on("plotly_click", ({ points: [point] }) => {
@@ -41,50 +62,59 @@ function charts(root, host) {
     });
   }
 
-  function draw() {
-    owed = held;
-    if (held || gone || !Plotly || !root.clientWidth) return;
+  function draw(all) {
     const keys = latest.figures.map((figure) => figure.key);
     for (const [key, panel] of panels)
-      if (!keys.includes(key)) { Plotly.purge(panel.plot); panel.box.remove(); panels.delete(key); }
+      if (!keys.includes(key)) { Plotly.purge(panel.plot); sight.unobserve(panel.box); panel.box.remove(); panels.delete(key); }
     latest.figures.forEach((figure, place) => {
       if (!panels.has(figure.key)) {
         const box = add(root, "div");
         box.dataset.key = figure.key;
-        panels.set(figure.key, { box, title: add(box, "div", "tl-chart-title"), plot: add(box, "div") });
+        sight.observe(box);
+        panels.set(figure.key, { box, title: add(box, "div", "tl-chart-title"), plot: add(box, "div"), at: 0 });
       }
       const { box, title } = panels.get(figure.key);
       box.className = figure.wide ? "tl-chart tl-wide" : "tl-chart";
       box.style.order = place;
+      const whole = `${figure.title} ${figure.note ?? ""}`;
+      if (title.title === whole) return;
+      title.title = whole;
       title.textContent = figure.title;
       add(title, "span", "tl-quiet", figure.note ?? "");
     });
-    for (const figure of latest.figures) {
+    const stale = latest.figures.flatMap((figure) => {
       const panel = panels.get(figure.key), width = panel.box.clientWidth;
-      const text = JSON.stringify([figure.data, figure.layout, width]), first = !panel.text;
-      if (text === panel.text) continue;
-      panel.text = text;
-      const [data, layout] = JSON.parse(text); // plotly writes into what it is given
+      if (panel.box.outOfSight && panel.width === width) return [];
+      const text = JSON.stringify([figure.data, figure.layout, width]);
+      return text === panel.text ? [] : [{ panel, text, first: !panel.text }];
+    });
+    stale.sort((one, other) => one.panel.at - other.panel.at);
+    for (const { panel, text, first } of stale.filter(({ first }, place) => all || first || !place)) {
+      const [data, layout, width] = JSON.parse(text); // plotly writes into what it is given
+      Object.assign(panel, { text, width, at: performance.now() });
       const config = {
         displaylogo: false, typesetMath: false, doubleClick: "autosize", showTips: false,
         modeBarButtons: [["zoom2d", "pan2d", "autoScale2d", "toImage"]],
       };
       if (layout.scene) delete config.modeBarButtons;
       Plotly.react(panel.plot, data, { ...layout, width }, config);
-      if (first) listen(panel.plot, figure.key);
+      if (first) listen(panel.plot, panel.box.dataset.key);
     }
+    return stale.length;
   }
 
   return {
     update(block) {
       latest = block;
-      if (Plotly) draw();
-      else host.plotly().then((library) => { Plotly = library; draw(); });
+      if (Plotly) schedule();
+      else host.plotly().then((library) => { Plotly = library; schedule(); });
     },
     remove() {
       gone = true;
       sizes.disconnect();
-      window.removeEventListener("pointerup", release, true);
+      sight.disconnect();
+      document.removeEventListener("visibilitychange", schedule);
+      for (const name of ["pointerup", "pointercancel"]) window.removeEventListener(name, released, true);
       for (const panel of panels.values()) Plotly.purge(panel.plot);
     },
   };
