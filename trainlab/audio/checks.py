@@ -44,8 +44,8 @@ def _plateaus(block: np.ndarray, top: float, bottom: float) -> int:
     for extreme in (block >= top - margin, block <= bottom + margin) if bottom < 0 < top else ():
         if np.count_nonzero(extreme) > 2:
             middles = extreme[:, :-2] & extreme[:, 1:-1] & extreme[:, 2:]
-            count += np.count_nonzero(extreme) * bool(np.count_nonzero(middles) > 2)
-    return int(count)
+            count += int(np.count_nonzero(extreme)) * bool(np.count_nonzero(middles) > 2)
+    return count
 
 # %% ../../nbs/audio/checks.ipynb #41de284d
 def _sharpest_gap(samples: np.ndarray, rate: int) -> tuple[float, float]:
@@ -101,7 +101,7 @@ def _character(samples: np.ndarray, rate: int) -> tuple[float, np.ndarray]:
 # %% ../../nbs/audio/checks.ipynb #2ba1cd7e
 _BLOCK_SECONDS = 10
 _SKETCH = 16
-_SIGNS = np.random.RandomState(0).choice(np.float32([-1, 1]), 2**16)
+_SIGNS = np.random.RandomState(0).choice(np.array([-1, 1], np.float32), 2**16)
 
 
 class _Meter:

@@ -64,7 +64,8 @@ def summarise(steps: np.ndarray, rows: np.ndarray, values: np.ndarray, size: int
         steps, rows, values = steps[finite], rows[finite], values[finite]
     seen, values = np.bincount(rows, minlength=size), values.astype(float)
     if not len(values):
-        return Dynamics(seen, *(np.full(size, np.nan) for _ in range(5)))
+        unknown = np.full(size, np.nan)
+        return Dynamics(seen, unknown, unknown, unknown, unknown, unknown)
     counts = np.where(seen, seen, np.nan)
     departures, medians = _departures(steps, values)
     weights = np.minimum((steps + 1.0) / (0.3 * steps[-1] + 1), 1)

@@ -45,7 +45,9 @@ def _as_text(cell: Any) -> Any:
 
 def write_csv(table: pd.DataFrame, path: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
     """Write a table of suspects or of an audit as CSV, in which names and reasons stay text in a spreadsheet."""
-    texts = {name: table[name].astype(object).map(_as_text) for name in table.select_dtypes(exclude=["number", "bool"])}
+    texts = {
+        str(name): table[name].astype(object).map(_as_text) for name in table.select_dtypes(exclude=["number", "bool"])
+    }
     return _write(table.assign(**texts).to_csv(index=False, lineterminator="\r\n"), path, "utf-8-sig", overwrite)
 
 # %% ../../nbs/hunt/exclusions.ipynb #a884b20c

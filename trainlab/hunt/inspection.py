@@ -17,7 +17,7 @@ from torch.utils.data import ConcatDataset, Subset
 from ..audio.checks import PROFILE_SIZE
 from ..data.batches import Keys, map_leaves, sample_name
 from ..data.loading import torch_threads
-from ..data.seeds import generators_turn, kept_generators, seed_at
+from ..data.seeds import kept_generators, seed_at
 from ..errors import TrainlabError
 from .dynamics import Traits
 from .findings import CERTAIN, Findings, unusual
@@ -127,7 +127,7 @@ class Inspection:
         paths: dict[int, tuple[Any, ...]] = {}
         waiting = list(reversed(indexes))
         while waiting:  # in short turns, so that background training goes on, and to the same bits
-            with generators_turn, kept_generators(), torch_threads(1), np.errstate(all="ignore"):
+            with kept_generators(), torch_threads(1), np.errstate(all="ignore"):
                 end = time.monotonic() + 0.02
                 self._look_at(dataset, waiting.pop(), paths)
                 while waiting and time.monotonic() < end:
@@ -195,7 +195,9 @@ class Inspection:
             for sides in (1, 2):
                 own = {names[index]: index for index, sample in kind.items() if len(sample.sides) == sides}
                 samples = [kind[index] for index in own.values()]
-                weigh_signals(findings, rows[list(own.values())], samples, list(own), intended=True, scaled=scaled)
+                weigh_signals(
+                    findings, rows[list(own.values())].tolist(), samples, list(own), intended=True, scaled=scaled
+                )
         rest = [index for index in self.arrays if index not in self.waves]
         broken = [index for index in rest if index in self.non_finite]
         if len(broken) <= max(len(rest) / 2, 4):  # if most have them, they are a mask

@@ -192,9 +192,10 @@ def _pair_faults(case: _Case, samples: Sequence[Examined], wet: np.ndarray) -> N
         )
 
     apart = np.abs(inputs - targets)
-    longer = np.where(wet & (inputs > targets), 0, apart)  # a room rings on
+    longer = np.where(wet & (inputs > targets), np.maximum(apart - 1, 0), apart)  # a room rings on for a second
     case.odd(np.maximum(case.unusual(longer, 0.12), longer / (0.3 + 0.2 * np.maximum(inputs, targets))), lengths)
     unrelated = (match < _MATCH) & (np.abs(correlation) < 0.3) & ~wet
+    unrelated |= (match < 2 * _MATCH) & (np.abs(lag) > 0.2)  # one vowel that happens to resemble another
     case.fault(unrelated, lambda at: "a mismatch: the target is not the sound that is in the input")
     case.fault((lag > _ROOM_DELAY) | (lag < -0.001), offset)
     case.fault((snr > 55) & (np.abs(gain - 1) < 0.01), lambda at: "the target is identical to the input")

@@ -63,7 +63,7 @@ def _inspect(one: _Set, level: np.ndarray, options: Mapping[str, Any], progress:
     from trainlab.data.sources import indexed
     from trainlab.hunt.inspection import Inspection
 
-    dataset = one.dataset.dataset if isinstance(one.dataset, DataLoader) else one.dataset
+    dataset: Any = one.dataset.dataset if isinstance(one.dataset, DataLoader) else one.dataset
     if not indexed(dataset) or (one.indexes < 0).any():  # a stream
         return None, []
     inside, levels = one.indexes < len(dataset), np.zeros(len(dataset))
@@ -92,7 +92,9 @@ def _ranked_set(one: _Set, options: Mapping[str, Any], checks: bool, progress: b
         inspection.weigh(findings, inspected, in_dataset)
     weigh_dynamics(findings, dynamics, inspection and inspection.traits(inspected, len(names)))
     findings.add(faulty, [strength for _, strength, _ in one.faults], lambda at: one.faults[at][2])
-    return findings.table(names, shown=0.7).assign(mean_loss=dynamics.mean_loss, variability=dynamics.variability)
+    return findings.table(names.tolist(), shown=0.7).assign(
+        mean_loss=dynamics.mean_loss, variability=dynamics.variability
+    )
 
 
 def _ranked(sets: Mapping[str, _Set], options: Mapping[str, Any], checks: bool, progress: bool) -> pd.DataFrame:
