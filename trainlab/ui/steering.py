@@ -65,12 +65,12 @@ class Controls(widgets.VBox):
         self.checkpoint = widgets.Dropdown(description="Checkpoint", layout={"width": "320px"})
         self.options = widgets.Text(placeholder="options, such as lr=1e-4 seed=1", layout={"width": "250px"})
         actions: dict[str, tuple[str, Callable[[], Any]]] = {
-            "Pause": ("trainer.pause()", lambda: self._send("pause")),
-            "Resume": ("trainer.resume()", lambda: self._send("resume")),
-            "One step": ("trainer.advance(1)", lambda: self._send("advance", steps=1)),
-            "Stop": ("trainer.stop()", lambda: self._send("stop")),
-            "Save now": ("trainer.save()", lambda: self._send("save", "Saved a checkpoint.")),
-            "Validate now": ("trainer.validate()", lambda: self._send("validate", "Validated.")),
+            "Pause": ("trainer.pause()", lambda: self._command("pause")),
+            "Resume": ("trainer.resume()", lambda: self._command("resume")),
+            "One step": ("trainer.advance(1)", lambda: self._command("advance", steps=1)),
+            "Stop": ("trainer.stop()", lambda: self._command("stop")),
+            "Save now": ("trainer.save()", lambda: self._command("save", "Saved a checkpoint.")),
+            "Validate now": ("trainer.validate()", lambda: self._command("validate", "Validated.")),
             "Set learning rate": ("trainer.set_lr(lr)", self._set_lr),
             "Roll back": ("trainer.rollback(step)", self._roll_back),
             "Fork": ("trainer.fork(step, **options).start()", self._fork),
@@ -128,7 +128,7 @@ class Controls(widgets.VBox):
             self.said.show(trouble(error))
         self.after()
 
-    def _send(self, name: str, done: str = "", **options: Any) -> str:
+    def _command(self, name: str, done: str = "", **options: Any) -> str:
         refusals = self._refusals()
         self._asked = None if command(self.run, name, **options) else refusals
         return done if self._asked is None else done and "Asked the process that trains this run."
@@ -138,11 +138,11 @@ class Controls(widgets.VBox):
             lr = float(self.lr.value)
         except ValueError:
             raise TrainlabError(f"The learning rate must be a number such as 3e-4, not {self.lr.value!r}.") from None
-        return self._send("set_lr", f"The learning rate is now {lr:g}.", lr=lr)
+        return self._command("set_lr", f"The learning rate is now {lr:g}.", lr=lr)
 
     def _roll_back(self) -> str:
         step = self.checkpoint.value
-        return self._send("rollback", f"Rolled back to step {step}. The abandoned steps are kept.", checkpoint=step)
+        return self._command("rollback", f"Rolled back to step {step}. The abandoned steps are kept.", checkpoint=step)
 
     def _fork(self) -> str:
         forked = (own_trainer(self.run) or self.run).fork(self.checkpoint.value, **fork_options(self.options.value))
