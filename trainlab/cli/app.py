@@ -53,7 +53,7 @@ def run_command(arguments: Sequence[str] | None = None, commands: typer.Typer = 
 
     with warnings.catch_warnings():
         warnings.simplefilter("always", TrainlabWarning)
-        warnings.showwarning = show  # type: ignore[assignment]
+        warnings.showwarning = show
         try:
             commands(arguments, prog_name="trainlab")
         except TrainlabError as error:

@@ -137,5 +137,7 @@ class SamplerOrder:
         for at in range(0, len(batches), self.accumulate):
             parts = batches[at : at + self.accumulate]
             start, stop = stop, stop + sum(map(len, parts))
+            while start < offset < stop:  # the loader's batch size has changed, and this step is partly consumed
+                parts, start = [part for part in (parts[0][1:], *parts[1:]) if part], start + 1
             if stop > offset:
                 yield Request(epoch, start, parts, stop == len(draws), draws[start:stop])

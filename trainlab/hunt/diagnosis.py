@@ -9,10 +9,9 @@ import statistics
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any
 
+from ..data.batches import unsound_in
 from .replay import Bench, Outcome
-from .trace import bad_rows, tensors_in
 
 # %% ../../nbs/hunt/diagnosis.ipynb #e0c95253
 DATA, MODEL, NOT_REPRODUCIBLE = "data", "model state", "not reproducible"
@@ -25,6 +24,7 @@ class Symptom:
     measure: str = "loss"
     limit: float = math.inf
     test: Callable[[Outcome], object] | None = None
+    ceiling: float = math.inf  # a loss that is finite, but that only weights which have blown up would give
 
     @property
     def finite(self) -> bool:
@@ -51,10 +51,12 @@ class Diagnosis:
 # %% ../../nbs/hunt/diagnosis.ipynb #d388f227
 def unsound_inputs(bench: Bench) -> set[int]:
     """The samples that hold an inf or a NaN as they come from the dataset."""
-    batches = bench.loop.window(bench.loaded)
-    return {
-        index for batch in batches for tensor in tensors_in(batch.data) for index in bad_rows(tensor, batch.indexes)
-    }
+    return unsound_in(bench.loop.window(bench.loaded))
+
+
+def _came_in(bench: Bench, outcome: Outcome) -> set[int]:
+    """The same, but only if that is where the trouble began: masks and missing labels are often inf or NaN."""
+    return unsound_inputs(bench) if outcome.origin and outcome.origin.came_in == "the data" else set()
 
 
 def _standing_out(values: Mapping[int, float], symptom: Symptom) -> set[int]:
@@ -78,10 +80,10 @@ def _bisected(bench: Bench, symptom: Symptom, among: list[int]) -> set[int]:
 
 def _nominations(bench: Bench, symptom: Symptom, outcome: Outcome, left: list[int]) -> Iterator[Collection[int]]:
     if not symptom.finite:
-        yield unsound_inputs(bench) & {*left}
+        yield _came_in(bench, outcome) & {*left}
         yield {*outcome.origin.samples} if outcome.origin else ()
-    by_size = [outcome.values, outcome.pulls]
-    for values in reversed(by_size) if symptom.measure == "grad_norm" else by_size:
+    by_measure = {"loss": [outcome.values, outcome.pulls], "grad_norm": [outcome.pulls, outcome.values]}
+    for values in by_measure.get(symptom.measure, []):
         yield _standing_out(values, symptom)
     yield _bisected(bench, symptom, left)
 
@@ -119,39 +121,40 @@ def diagnose(bench: Bench, symptom: Symptom, earlier: Earlier, blame_samples: bo
     outcome = bench.whole(trace=True)
     if not symptom.harmful(outcome) and not symptom.harmful(bench.whole()):
         return Diagnosis(NOT_REPRODUCIBLE, "the same step was sound when it was replayed", outcome)
-    culprits, unsound = locate(bench, symptom, outcome) if blame_samples else [], unsound_inputs(bench)
+    culprits, unsound = locate(bench, symptom, outcome) if blame_samples else [], _came_in(bench, outcome)
+    rest, others = bench.without(culprits) if culprits else None, list[bool]()
+    if rest and rest.loss > symptom.ceiling:  # they were only the first to overflow
+        return Diagnosis(MODEL, f"the other samples' loss is {rest.loss:.3g} too", outcome, everywhere=True)
     if culprits and {*culprits} <= unsound:
         return Diagnosis(DATA, "the batch is sound without it", outcome, culprits)
-    if not culprits or symptom.finite:
-        others = [symptom.harmful(other) for other in bench.others()]
-        if others and all(others) and not (unsound and outcome.origin and outcome.origin.came_in == "the data"):
+    if not rest or (
+        symptom.finite and abs(getattr(rest, symptom.measure)) > abs(getattr(outcome, symptom.measure)) / 10
+    ):
+        others = [symptom.harmful(other) or other.loss > symptom.ceiling for other in bench.others()]
+        if (
+            not symptom.finite
+            and unsound == {*bench.indexes}
+            and not any(other.loss > symptom.ceiling for other in bench.others())
+        ):
+            return Diagnosis(DATA, "every sample of the batch brings it in", outcome, bench.indexes)
+        if others and all(others):
             return Diagnosis(MODEL, "other batches do the same", outcome, everywhere=True)
-        if not culprits and blame_samples and _all_guilty(bench, symptom, unsound, compared=bool(others)):
+        if not culprits and blame_samples and others and _all_guilty(bench, symptom):
             culprits = bench.indexes
-            if not symptom.finite and {*culprits} == unsound:
-                return Diagnosis(DATA, "other batches are sound", outcome, culprits)
-    elif not {*culprits} & unsound and not bench.replacing(culprits, culprits).finite:
+    elif not symptom.finite and not {*culprits} & unsound and not bench.replacing(culprits, culprits).finite:
         return Diagnosis(MODEL, "any sample in its row does the same", outcome, culprits)
     with earlier() as step:
         if step is not None and not symptom.harmful(bench.whole()):
             return Diagnosis(MODEL, f"the batch is harmless with the weights of step {step}", outcome, culprits)
     then = "" if step is None else f", and it does the same with the weights of step {step}"
     if culprits:
-        return Diagnosis(
-            DATA,
-            f"{'other batches are sound' if culprits == bench.indexes else 'the batch is sound without it'}{then}",
-            outcome,
-            culprits,
-        )
+        sound = "other batches are sound" if culprits == bench.indexes else "the batch is sound without it"
+        return Diagnosis(DATA, sound + then, outcome, culprits)
     if blame_samples and others:
         return Diagnosis(DATA, f"no one sample is the cause, but other batches are sound{then}", outcome)
     return Diagnosis(MODEL, "no sample can be singled out", outcome, everywhere=not others)
 
 
-def _all_guilty(bench: Bench, symptom: Symptom, unsound: Collection[int], compared: bool) -> bool:
-    everyone: Any = {*bench.indexes}
-    if everyone == unsound and not symptom.finite:
-        return True
-    return compared and (
-        len(everyone) == 1 or (not symptom.finite and _bisected(bench, symptom, bench.indexes) == everyone)
-    )
+def _all_guilty(bench: Bench, symptom: Symptom) -> bool:
+    everyone = bench.indexes
+    return len(everyone) == 1 or (not symptom.finite and _bisected(bench, symptom, everyone) == {*everyone})

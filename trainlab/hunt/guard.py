@@ -7,7 +7,7 @@ __all__ = ['Ledger', 'Responder', 'Guardian']
 import math
 from collections.abc import Iterable
 
-from ..data.batches import Failure, Loaded
+from ..data.batches import Failure, Loaded, tensors_in
 from ..data.loading import Loader
 from ..errors import TrainlabError, some
 from .diagnosis import DATA, MODEL, NOT_REPRODUCIBLE, Diagnosis, Symptom, diagnose, unsound_inputs
@@ -169,10 +169,12 @@ class Guardian(Responder):
         training, committed, settled = loop.training, list[Phase](), dict[int, str]()
 
         def approve(phase: Phase) -> None:
+            vitals = self.health.of(phase)
             if not phase.finite:
                 name, value = phase.trouble
-                raise _Rejected(phase, Sign(f"non-finite {name}", f"the {name} was {value}", Symptom()))
-            vitals = self.health.of(phase)
+                raise _Rejected(
+                    phase, Sign(f"non-finite {name}", f"the {name} was {value}", Symptom(ceiling=vitals.ceiling))
+                )
             if settled.get(phase.index) == "clip":
                 phase.clip_norm = min(phase.clip_norm or math.inf, 2 * vitals.gradient.level)
             elif phase.index not in settled and (sign := vitals.sign(phase)) and self._worth_a_look(training, sign):
@@ -184,12 +186,13 @@ class Guardian(Responder):
             try:
                 return loop.stepper.take(training.step + 1, batches, loop.carries, approve, committed)
             except _Rejected as rejected:
+                _undo_writes(loop, loaded)
                 fate = self._look_into(loop, loaded, rejected.phase, rejected.sign)
                 if rejected.sign.symptom.finite:
                     settled[rejected.phase.index] = fate
             except Exception as error:
                 if not (fate := self._excuse(loop, loaded, error)):
-                    error.add_note(f"The batch was {some([name for batch in batches for name in batch.names], 8)}.")
+                    error.add_note(f"The batch was {some([name for batch in batches for name in batch.names], 64)}.")
                     raise
             training.watch.lap("guard")
             if fate == "skip":
@@ -231,7 +234,7 @@ class Guardian(Responder):
             policy = self.guard.on_bad
         fate = self.respond(loop, loaded, finding, policy)
         if fate == "skip" and sign.symptom.finite:
-            self.health.of(phase).add(phase.loss, phase.grad_norm)  # or a new level would be skipped for ever
+            self.health.of(phase).add(phase)  # or a new level would be skipped for ever
         return fate
 
     def _excuse(self, loop: Loop, loaded: Loaded, error: Exception) -> str:
@@ -244,8 +247,14 @@ class Guardian(Responder):
                 names = [loaded.names[index] for index in found.culprits]
                 finding = Finding("non-finite input", f"the step raised '{error}'", found, loop.window(loaded), names)
                 return self.respond(loop, loaded, finding, self.guard.on_bad)
-        lone = loaded.rows is not None and any(len(batch.indexes) == 1 for batch in loaded.batches)
+        leftover = loaded.rows is not None or (loaded.request.last and loaded.request.offset > 0)
+        lone = leftover and any(len(batch.indexes) == 1 for batch in loaded.batches)
         return "skip" if lone and "more than 1 value per channel" in str(error) else ""
+
+
+def _undo_writes(loop: Loop, loaded: Loaded) -> None:
+    if any(tensor._version for batch in loaded.batches for tensor in tensors_in(batch.data)):
+        vars(loaded).update(vars(loop.source.load(loaded.request, loaded.rows)))
 
 
 def _load_finding(failures: list[Failure], loaded: Loaded, verdict: str) -> Finding:

@@ -4,9 +4,11 @@
 __all__ = ['Sign', 'Vitals', 'Health']
 
 # %% ../../nbs/hunt/health.ipynb #a713825f
+import math
+import statistics
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, is_dataclass
 from typing import Any
 
 from ..errors import TrainlabError
@@ -33,20 +35,17 @@ class Vitals:
     """The detectors of one phase."""
 
     def __init__(self, state: Mapping[str, Any] | None = None) -> None:
-        state = state or {
-            "loss": {"factor": 3},
-            "gradient": {"factor": 10},
-            "divergence": {},
-            "collapse": {},
-            "due": None,
-        }
+        state = state or {"loss": {"factor": 3}, "gradient": {"factor": 10}, "divergence": {}, "collapse": {}}
         self.loss, self.gradient = Series(**state["loss"]), Series(**state["gradient"])
         self.divergence, self.collapse = Divergence(**state["divergence"]), Collapse(**state["collapse"])
-        self.due: str | None = state["due"]
+        self.due: str | None = state.get("due")
+        self.start: float | None = state.get("start")  # the first loss
+        self.typical: float = state.get("typical", 0.0)  # the median sample's loss in the first batch
+        self.statistics: float = state.get("statistics", 0.0)
 
     def state(self) -> dict[str, Any]:
         """What makes it again."""
-        return {name: value if name == "due" else asdict(value) for name, value in vars(self).items()}
+        return {name: asdict(value) if is_dataclass(type(value)) else value for name, value in vars(self).items()}
 
     def sign(self, phase: Phase) -> Sign | None:
         """What is wrong with a finite phase, if anything."""
@@ -58,6 +57,8 @@ class Vitals:
         if self.due == "collapse" and self.collapse.is_flat(phase.results[0].output, phase.results[0].target):
             flat = Symptom(test=lambda outcome: self.collapse.is_flat(outcome.output, outcome.target))
             return Sign("collapsed output", "the output has collapsed, and hardly depends on the input", flat)
+        if gross := self._gross(phase):
+            return gross
         if phase.loss > (limit := self.loss.limit):
             return Sign(
                 "loss spike", f"the loss jumped from {self.loss.level:.3g} to {phase.loss:.3g}", Symptom("loss", limit)
@@ -65,15 +66,41 @@ class Vitals:
         if phase.grad_norm > (limit := max(self.gradient.limit, self.gradient.first)):
             what = f"the gradient's norm jumped from {self.gradient.level:.3g} to {phase.grad_norm:.3g}"
             return Sign("gradient spike", what, Symptom("grad_norm", limit))
+        if phase.statistics > (limit := 1000 * self.statistics) > 0:
+            what = f"a running variance jumped from {self.statistics:.3g} to {phase.statistics:.3g}"
+            return Sign("running statistic spike", what, Symptom("statistics", limit))
         return None
 
-    def add(self, loss: float, grad_norm: float, result: Any = None) -> None:
+    def _gross(self, phase: Phase) -> Sign | None:
+        """One sample that dwarfs its batch-mates. This needs no history, so frequent faults cannot hide in it."""
+        if self.loss.count > 6 and abs(phase.loss) < 9 * min(map(abs, self.loss.recent[-9:])):
+            return None
+        values = [value for result in phase.results if result.loss for value in result.loss.values.reshape(-1).tolist()]
+        if len(values) < 4 or phase.results[0].loss.summed:
+            return None
+        middle = abs(statistics.median_low(values))
+        self.typical = self.typical or middle
+        usual = max(middle, self.typical)
+        if min(values) >= 0 and max(values) > 300 * usual > 0 and phase.loss > 9 * usual:
+            what = f"the loss was {phase.loss:.3g}, where its median sample's was {middle:.3g}"
+            return Sign("loss spike", what, Symptom("loss", min(math.sqrt(phase.loss * usual), 30 * usual)))
+        return None
+
+    @property
+    def ceiling(self) -> float:
+        """A loss that says that the weights have blown up."""
+        return math.inf if self.start is None else 1e4 * max(abs(self.start), 1)
+
+    def add(self, phase: Phase) -> None:
         """Take a phase's numbers."""
-        self.loss.add(loss)
-        self.gradient.add(grad_norm)
-        if self.divergence.add(self.loss):
+        result, self.statistics = phase.results[0], phase.statistics
+        self.start = phase.loss if self.start is None else self.start
+        self.loss.add(phase.loss)
+        self.gradient.add(phase.grad_norm)
+        # The losses of several phases, as in a GAN, rise and fall against each other.
+        if self.divergence.add(self.loss, floor=10 * max(abs(self.start), 1) if phase.name else -math.inf):
             self.due = "divergence"
-        if result and self.loss.count % Collapse.EVERY == 0 and self.collapse.add(result.output, result.target):
+        if self.loss.count % Collapse.EVERY == 0 and self.collapse.add(result.output, result.target):
             self.due = "collapse"
 
     @property
@@ -104,7 +131,7 @@ class Health(Plugin):
 
     def on_step(self, training: Training, step: Step) -> None:
         for phase in step.phases:
-            self.of(phase).add(phase.loss, phase.grad_norm, phase.results[0])
+            self.of(phase).add(phase)
         if self.on_probation and any(vitals.ailing for vitals in self.vitals.values()):
             self.on_probation = None
         elif self.on_probation and training.step - self.on_probation.step >= self.PROBATION:

@@ -10,8 +10,9 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
-from ..data.batches import Loaded, own_name
+from ..data.batches import Loaded, own_name, sample_name
 from ..data.loading import Loader
+from ..data.seeds import kept_generators
 from ..data.sources import Source, without_names
 from ..errors import TrainlabError, TrainlabWarning, some, unknown_name
 from .exclusions import read_exclusions
@@ -25,6 +26,19 @@ def as_names(given: Any) -> list[str]:
     if isinstance(given, str | os.PathLike) or not isinstance(given, Iterable):
         return [str(given)]
     return [name for part in given for name in as_names(part)]
+
+
+def _names_in(source: Source | None) -> set[str] | None:
+    if not isinstance(source, Loader):
+        return None
+    if own_name(source.dataset, 0) is None:
+        try:
+            with kept_generators():
+                if sample_name(source.dataset, 0, source.item(0)) != "0":  # known only once a sample is loaded
+                    return None
+        except Exception:  # training will name it
+            return None
+    return {sample_name(source.dataset, index) for index in range(len(source.dataset))}
 
 
 def exclusions_of(exclude: Any) -> list[str]:
@@ -49,11 +63,7 @@ class Quarantine(Plugin):
 
     @cached_property
     def _names(self) -> dict[str, set[str] | None]:
-        found: dict[str, set[str] | None] = {}
-        for role, source in self.sources.items():
-            named = isinstance(source, Loader) and own_name(source.dataset, 0) is not None
-            found[role] = {str(own_name(source.dataset, at)) for at in range(len(source.dataset))} if named else None  # type: ignore[union-attr]
-        return found
+        return {role: _names_in(source) for role, source in self.sources.items()}
 
     def unknown(self, names: Iterable[str]) -> list[str]:
         """Those of `names` that are certainly no sample's."""
@@ -70,10 +80,12 @@ class Quarantine(Plugin):
             return False
         if (full := f"{role}/{name}") in self.held or full in self.exclude:
             return True
-        if name not in self.held and name not in self.exclude:
+        if role == "train":
+            return name in self.held or name in self.exclude
+        if self.held.get(name) != "user" and name not in self.exclude:  # the guard only ever holds training samples
             return False
         trained_on = self._names.get("train")
-        return role == "train" or not (name.isdecimal() if trained_on is None else name in trained_on)
+        return not (name.isdecimal() if trained_on is None else name in trained_on)
 
     def filter(self, loop: Loop, loaded: Loaded) -> None:
         """Take out of `loaded` whatever is to be left out."""

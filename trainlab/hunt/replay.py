@@ -8,7 +8,7 @@ import copy
 import math
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import closing, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
@@ -16,13 +16,13 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from ..data.batches import Batch, Loaded, detached
+from ..data.batches import Batch, Loaded, cloned, detached, tensors_in
 from ..data.loading import Loader
-from .trace import Origin, tensors_in, tracing
+from .trace import Origin, tracing
 from ..loop.core import Loop
 from ..loop.logs import Logged
 from ..loop.plugins import uncompiled
-from ..loop.step import Phase, Stepper, copied_carries
+from ..loop.step import Phase, Stepper
 from ..loop.timing import Stopwatch
 
 # %% ../../nbs/hunt/replay.ipynb #ecce5042
@@ -41,6 +41,7 @@ class Outcome:
     output: Any = field(default=None, repr=False)  # of the first batch
     target: Any = field(default=None, repr=False)
     where: str = ""
+    statistics: float = field(default=0.0, repr=False)
 
 
 def layer_table(layers: Mapping[str, Mapping[str, float]]) -> pd.DataFrame:
@@ -81,6 +82,7 @@ def replay(
                 output.register_hook(lambda gradient: pulls.update(_by_sample(batch, gradient)))
         return given
 
+    batches = [replace(batch, data=cloned(batch.data)) for batch in batches]  # a model may write into its input
     again = copy.copy(stepper)
     again.step_fn, again.watch, error = step_fn, Stopwatch(), None
     stepper.buffers.save()
@@ -88,14 +90,14 @@ def replay(
         traced = tracing(stepper.model, [batch.data for batch in batches]) if trace else nullcontext()
         with Logged(replaying=True) as logged, torch.enable_grad(), traced as tracer:
             try:
-                for found in again.phases(number, batches, copied_carries(carries), logged):
+                for found in again.phases(number, batches, cloned(carries), logged):
                     if found.index == phase or (phase is None and not found.finite):
                         break
             except Exception as raised:
                 if out_of_memory(raised):
                     raise
                 found, error = Phase(0, "", []), raised
-        outcome = Outcome(found.loss, found.grad_norm, found.finite, error, pulls=pulls)
+        outcome = Outcome(found.loss, found.grad_norm, found.finite, error, pulls=pulls, statistics=found.statistics)
         for batch, result in reversed([*zip(found.batches, found.results, strict=True)]):
             outcome.values |= _by_sample(batch, result.loss.values)
             outcome.output, outcome.target = detached(result.output), result.target

@@ -10,11 +10,10 @@ from typing import Any
 
 import torch
 
-from ..data.batches import Batch, map_leaves
+from ..data.batches import Batch, map_leaves, tensors_in
 from ..errors import TrainlabError, some
 from .diagnosis import DATA, MODEL, Diagnosis
 from .incidents import write_incident
-from .trace import tensors_in
 from ..loop.plugins import Training, uncompiled
 from ..store.secrets import scrubbed
 from ..store.state import frozen
@@ -35,7 +34,7 @@ def oddity(batches: Sequence[Batch], index: int) -> str | None:
                 continue
             peaks = tensor.abs().reshape(len(tensor), -1).amax(1)
             usual = float(torch.cat([peaks[:row], peaks[row + 1 :]]).nanmedian()) if len(peaks) > 1 else 0.0
-            if not peaks[row].isfinite():
+            if not peaks[row].isfinite() and 2 * int(peaks.isfinite().sum()) + 1 >= len(peaks):  # or it is a mask
                 return f"its {name} holds {'NaN' if peaks[row].isnan() else 'inf'}"
             if peaks[row] == 0 and tensor[row].numel() > 1:
                 return f"its {name} is all zeros"

@@ -68,7 +68,7 @@ class Divergence:
 
     PATIENCE = 20
 
-    def add(self, loss: Series) -> bool:
+    def add(self, loss: Series, floor: float = -math.inf) -> bool:
         """Look at a series that has just grown, and say whether it is now known to have diverged."""
         if loss.noise == math.inf:
             return False
@@ -82,7 +82,7 @@ class Divergence:
                 noise=min(loss.noise / 2, 0.5 if loss.positive else math.inf),
                 positive=loss.positive,
             )
-            self.limit = quiet.above(level, share=0.25)
+            self.limit = max(quiet.above(level, share=0.25), floor)
         self.high_for = self.high_for + 1 if level > self.limit else 0
         return self.high_for == self.PATIENCE
 
@@ -111,7 +111,7 @@ class Collapse:
             return None
         comparable = target.is_floating_point() and target.shape == output.shape
         shrunk = spread < 0.01 * min(self.widest, wanted) if comparable else spread < 1e-4 * self.widest
-        return shrunk or spread <= 1e-6 * float(output.detach().float().abs().mean())
+        return shrunk or spread <= 1e-6 * float(output.detach().float().abs().median())
 
     def add(self, output: Any, target: Any) -> bool:
         """Look at a batch, and say whether the output is now known to have collapsed."""

@@ -5,9 +5,12 @@ __all__ = ['outlier_limit', 'WatchedLoss']
 
 # %% ../../nbs/hunt/watched.ipynb #a20a0b56
 import functools
+import inspect
 import math
+import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -18,9 +21,9 @@ from torch import Tensor, nn
 
 from ..data.batches import map_leaves
 from ..data.seeds import kept_generators
-from ..errors import TrainlabError, unknown_name
+from ..errors import TrainlabError, TrainlabWarning, unknown_name
 from ..loop.logs import listening
-from ..loop.losses import Loss, as_loss, per_sample
+from ..loop.losses import Loss, as_loss, mean_of, per_sample
 from ..loop.modes import Buffers
 
 # %% ../../nbs/hunt/watched.ipynb #5a63943e
@@ -101,13 +104,22 @@ def _one_at_a_time(loss_fn: Callable[..., Any], args: Any, kwargs: Any, size: in
         with kept_generators():
             rows = (map_leaves(functools.partial(row_of, row), (args, kwargs)) for row in range(size))
             return [loss_fn(*own_args, **own_kwargs) for own_args, own_kwargs in rows]
-    except (RuntimeError, ValueError, IndexError) as error:
-        raise TrainlabError(
-            f"The loss gives one number for a batch, and raised '{error}' on a single sample. "
-            "Have it return a value for each sample, or pass watch= a function that does."
-        ) from error
+    except (RuntimeError, ValueError, IndexError, TypeError, AssertionError):  # it needs the whole batch
+        return []
     finally:
         buffers.restore()
+
+
+def _one_each(loss: Loss, size: int | None) -> list[float]:
+    values = loss.values.detach().cpu().double().reshape(-1)
+    if size and len(values) % size == 0:  # perhaps several for each sample, as when tokens are flattened
+        weights = torch.ones_like(values) if loss.weights is None else loss.weights.cpu().double()
+        return mean_of((values * weights).reshape(size, -1).sum(1), weights.reshape(size, -1).sum(1)).tolist()
+    if size or not loss.values.ndim:
+        message = "This loss cannot be told apart by sample, so each gets its batch's. watch= can give its own."
+        warnings.warn(message, TrainlabWarning, stacklevel=1)
+        return [float(loss.objective())] * (size or 1)
+    return values.tolist()
 
 
 def _batch_size(args: Any) -> int:
@@ -151,12 +163,10 @@ class WatchedLoss(nn.Module):
             ids = trainer.batch.names
         names = None if ids is None else [str(name) for name in (ids.tolist() if hasattr(ids, "tolist") else ids)]
         with torch.no_grad():
-            values = self._values(given, args, kwargs).detach().double().cpu().tolist()
+            values = _one_each(self._losses(given, args, kwargs), None if names is None else len(names))
         if names is None:
             names = [str(self._counted + row) for row in range(len(values))]
             vars(self)["_counted"] += len(values)
-        if len(names) != len(values):
-            raise TrainlabError(f"ids names {len(names)} samples, and the loss has values for {len(values)}.")
         self._record.add(names, values)
         return given
 
@@ -166,16 +176,18 @@ class WatchedLoss(nn.Module):
         given = given if self._term is None else given[self._term]
         return as_loss(given[0] if isinstance(given, tuple) else given)
 
-    def _values(self, given: Any, args: Any, kwargs: Any) -> Tensor:
+    def _losses(self, given: Any, args: Any, kwargs: Any) -> Loss:
         if self._watch is not None:
-            return as_loss(torch.as_tensor(self._watch(*args, **kwargs))).values.reshape(-1)
-        if (values := self._picked(given).values).ndim:
-            return values
-        if (stock := per_sample(self.loss_fn)) is not self.loss_fn and not kwargs:
-            return as_loss(stock(*args)).values.reshape(-1)
+            return as_loss(torch.as_tensor(self._watch(*args, **kwargs)))
+        if (whole := self._picked(given)).values.ndim:
+            return whole
+        if (stock := per_sample(self.loss_fn)) is not self.loss_fn:
+            with suppress(TypeError, TrainlabError):  # shapes that broadcast, or arguments that only it knows
+                signature = inspect.signature(getattr(self.loss_fn, "forward", self.loss_fn))
+                return as_loss(stock(*signature.bind(*args, **kwargs).args))
         size = _batch_size((args, kwargs))
         each = [given] if size == 1 else _one_at_a_time(self.loss_fn, args, kwargs, size)
-        return torch.stack([self._picked(one).objective() for one in each])
+        return Loss(torch.stack([self._picked(one).objective() for one in each])) if each else whole
 
     def suspects(self, everything: bool = False) -> pd.DataFrame:
         """The samples that were not finite, over the threshold or outliers, worst first; or `everything`, ranked."""
@@ -200,10 +212,10 @@ class WatchedLoss(nn.Module):
             self.loss_fn.train(mode)
         return super().train(mode)
 
-    def _save_to_state_dict(self, *args: Any) -> None:  # type: ignore[override]
+    def _save_to_state_dict(self, *args: Any) -> None:
         nn.Module._save_to_state_dict(self.loss_fn if isinstance(self.loss_fn, nn.Module) else self, *args)
 
-    def _load_from_state_dict(self, *args: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, *args: Any) -> None:
         nn.Module._load_from_state_dict(self.loss_fn if isinstance(self.loss_fn, nn.Module) else self, *args)
 
     def __repr__(self) -> str:

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from ..data.batches import Batch, Loaded, to_device
+from ..data.batches import Batch, Loaded, to_device, unsound_in
 from ..data.order import Cursor
 from ..data.seeds import seed_at
 from ..data.sources import Source, without_names
@@ -98,13 +98,33 @@ class Evaluator:
                     loaded = without_names(self.source, loaded, functools.partial(self.left_out, self.prefix))
                 scores.problems += [Problem(f"{self.prefix}/loss", bad.name, bad.message) for bad in loaded.failures]
                 logged.weight = sum(len(batch.indexes) for batch in loaded.batches)
-                for batch, result in self.results(model, loaded):
+                for batch, result in self._isolated(model, loaded, scores):
                     self._count(scores, batch, result)
             for scorer in self.scorers:
                 scorer.finish()
         for name, mean in logged.means().items():
             scores.setdefault(f"{self.prefix}/{name.removeprefix('train/').removeprefix('valid/')}", mean)
         return scores
+
+    def _isolated(self, model: nn.Module, loaded: Loaded, scores: Scores) -> list[tuple[Batch, Result]]:
+        """The results of a batch, such that a sample with NaN in it neither raises nor takes its batch-mates along."""
+        try:
+            found = list(self.results(model, loaded))
+        except (RuntimeError, ValueError) as error:
+            if not (unsound := unsound_in(loaded.batches)) or isinstance(error, TrainlabError):
+                raise
+            rest = list(self.results(model, self.source.load(loaded.request, loaded.rows_without(unsound))))
+            scores.problems += [
+                Problem(f"{self.prefix}/loss", loaded.names[at], "it holds NaN or inf") for at in unsound
+            ]
+            return rest
+        scalars = [result.loss.values for _, result in found if result.loss and not result.loss.values.ndim]
+        if all(value.isfinite() for value in scalars) or not 0 < len(unsound := unsound_in(loaded.batches)) < len(
+            loaded.names
+        ):
+            return found
+        apart = [loaded.rows_without(unsound), loaded.rows_without(loaded.names.keys() - unsound)]
+        return [pair for rows in apart for pair in self.results(model, self.source.load(loaded.request, rows))]
 
     def _count(self, scores: Scores, batch: Batch, result: Result) -> None:
         if result.loss is not None:

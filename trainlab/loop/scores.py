@@ -52,7 +52,9 @@ class Scores(dict[str, float]):
         if len(values) == len(samples):
             self.per_sample[name].append((samples, values))
             for row in np.flatnonzero(~good).tolist():
-                self.problems.append(Problem(name, samples[row], (reasons and reasons[row]) or f"it is {values[row]}"))
+                self.problems.append(
+                    Problem(name, samples[row], (reasons[row] if reasons else None) or f"it is {values[row]}")
+                )
         elif not good.all():
             reason = next(filter(None, reasons), "it is not finite for its batch")
             self.problems += [Problem(name, sample, reason) for sample in samples]

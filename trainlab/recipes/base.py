@@ -5,6 +5,7 @@ __all__ = ['Recipe']
 
 # %% ../../nbs/recipes/base.ipynb #99106579
 import os
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import Any
 from torch import nn
 
 from ..data.seeds import kept_generators, seed_at
-from ..errors import TrainlabError, some
+from ..errors import TrainlabError, TrainlabWarning, some
 from ..run import Run
 from ..store.options import Maybe, flat, nested, read_yaml, resolve
 from ..store.secrets import REDACTED
@@ -72,6 +73,11 @@ class Recipe(ABC):
             if type(defaults.get(key)) in (int, float)
         }
         kept = {key: value for key, value in recorded.items() if key in defaults and REDACTED not in str(value)}
+        if lost := sorted(recorded.keys() & defaults.keys() - kept.keys() - layers[0][1].keys() - layers[1][1].keys()):
+            message = (
+                f"The run did not record {some(lost)}, as it looks secret. Its default is used unless you give it."
+            )
+            warnings.warn(message, TrainlabWarning, stacklevel=1)
         unset = {key: None for key in _LENGTHS if key in defaults}
         layers = [(origin, unset | layer if layer.keys() & unset else layer) for origin, layer in [("", kept), *layers]]
         options = resolve(defaults, *layers)
@@ -88,7 +94,7 @@ class Recipe(ABC):
             )
         options = read_yaml(config)
         if "trainer.threads" in options:  # a run's own options.yaml
-            return flat(nested(options).get("config", {}))
+            return {key.removeprefix("config."): value for key, value in options.items() if key.startswith("config.")}
         return options
 
     def build(

@@ -6,6 +6,7 @@ __all__ = ['FunctionRecipe']
 # %% ../../nbs/recipes/function.ipynb #73d2c8fe
 import importlib.util
 import inspect
+import re
 import sys
 from collections.abc import Mapping
 from dataclasses import asdict, replace
@@ -48,16 +49,29 @@ class FunctionRecipe(Recipe):
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         common = {**GOAL_OPTIONS, **TRAINER_OPTIONS, **GUARD_OPTIONS, "optimizer.lr": 0.0}
         unset = {key: Maybe(value.kind if isinstance(value, Maybe) else type(value)) for key, value in common.items()}
-        return unset | self.own
+        # A default of 0 does not mean that 0.1 is refused.
+        fractions = {
+            key: float(value)
+            for key, value in self.own.items()
+            if type(value) is int and re.search(r"\.|e-", str(given.get(key)))
+        }
+        return unset | self.own | fractions
 
     def trainer(self, options: Mapping[str, Any]) -> Trainer:
         for name, parameter in inspect.signature(self.function).parameters.items():
             if name in self.own and parameter.default is parameter.empty and options[name] is None:
                 raise TrainlabError(f"{self.function.__name__} needs a value for {name}. Add {name}=… to the command.")
-        trainer = self.function(**{name: options[name] for name in self.own})
+        trainer = self.function(
+            **{
+                name: self.own[name] if name in GOAL_OPTIONS and options[name] is None else options[name]
+                for name in self.own
+            }
+        )
         if not isinstance(trainer, Trainer):
             raise TrainlabError(f"{self.name} must return a tl.Trainer, and returned {type(trainer).__name__}.")
         given = {key: value for key, value in options.items() if value is not None}
+        if not given.get("optimizer.lr", 1) > 0:
+            raise TrainlabError(f"optimizer.lr must be above zero, not {given['optimizer.lr']}.")
         for optimizer in trainer.parts.optimizers.values() if "optimizer.lr" in given else ():
             groups = optimizer.param_groups
             factor = given["optimizer.lr"] / groups[0].get("max_lr", groups[0].get("initial_lr", groups[0]["lr"]))

@@ -97,8 +97,12 @@ def _typed(key: str, value: Any, default: Any) -> Any:
     value = value.tolist() if hasattr(value, "tolist") else value
     if kind is str and isinstance(value, os.PathLike):
         return os.fspath(value)
-    if kind is list and isinstance(value, tuple | str):
-        return list(value) if isinstance(value, tuple) else [value]
+    if kind is list and isinstance(value, list | tuple | str):
+        listed = [value] if isinstance(value, str) else list(value)
+        of_numbers = isinstance(default, list | tuple) and default and isinstance(default[0], int | float)
+        if of_numbers and not all(isinstance(one, int | float) for one in listed):
+            raise TrainlabError(f"{key} must be a list of numbers such as {list(default)}, not {given!r}.")
+        return listed
     if kind is float and type(value) is int:
         return float(value)
     if kind is int and isinstance(value, float) and value.is_integer():

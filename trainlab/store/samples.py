@@ -61,11 +61,15 @@ def sample_table(history: History, line: Lineage, step: int | None = None) -> pd
     for role, records in (read_records(history, line, step) or {"train": np.empty(0, RECORD)}).items():
         codes, indexes = pd.factorize(records["index"])
         name_codes, names = pd.factorize(np.array(read_names(history, role, indexes), dtype=object))
-        columns = {name: records[name] for name in ("step", "epoch", "index", "value")}
-        table = pd.DataFrame(columns).astype({"step": "int64", "epoch": "int64"})
-        table.insert(2, "set", pd.Categorical.from_codes(np.zeros(len(table), np.int8), pd.Index([role])))
-        table.insert(4, "sample", pd.Categorical.from_codes(name_codes[codes], pd.Index(names, dtype=str)))
-        tables.append(table)
+        columns: dict[str, Any] = {
+            "step": records["step"].astype(np.int64),
+            "epoch": records["epoch"].astype(np.int64),
+            "set": pd.Categorical.from_codes(np.zeros(len(records), np.int8), pd.Index([role])),
+            "index": records["index"],
+            "sample": pd.Categorical.from_codes(name_codes[codes], pd.Index(names, dtype=str)),
+            "value": records["value"],
+        }
+        tables.append(pd.DataFrame(columns))
     for column in ("set", "sample"):
         categories = pd.api.types.union_categoricals([table[column] for table in tables]).categories
         for table in tables:

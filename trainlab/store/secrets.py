@@ -43,7 +43,7 @@ def redacted(value: Any, name: str = "") -> Any:
     """Nested options as plain values, without their secrets. Other objects become their text."""
     if isinstance(value, Mapping):
         return {str(key): redacted(inner, f"{name}.{key}") for key, inner in value.items()}
-    if value is None or isinstance(value, bool):
+    if value is None or isinstance(value, bool) or (type(value) is int and name.endswith("token")):
         return value
     if is_secret(name):
         return REDACTED

@@ -12,10 +12,11 @@ from typing import Any
 
 import numpy as np
 from torch import nn
+from torch.utils.data import DataLoader
 
 from ..data.sources import data_difference, fingerprint
 from ..loop.goals import Goal
-from ..loop.plugins import uncompiled
+from ..loop.plugins import stock_losses, uncompiled
 from ..loop.schedules import with_inner
 from ..loop.triggers import as_triggers
 from ..store.checkpoints import shape_difference, shapes
@@ -61,10 +62,14 @@ def trainer_options(parts: Parts, threads: int) -> dict[str, Any]:
         "threads": threads,
     }
     guard = asdict(parts.guardian.guard) if parts.guardian else {}
-    options |= {"guard": bool(guard), **{f"guard.{name}": value for name, value in guard.items()}}
+    options |= {"guard.enabled": bool(guard), **{f"guard.{name}": value for name, value in guard.items()}}
     excluded = sorted(parts.quarantine.exclude)
     options["exclude"] = (
         f"{len(excluded)} names, checksum {zlib.crc32(repr(excluded).encode()):08x}" if excluded else None
+    )
+    options["loader_batch_size"] = setup.train.batch_size if isinstance(setup.train, DataLoader) else None
+    options["frozen_parameters"] = sum(
+        weight.numel() for weight in setup.model.parameters() if not weight.requires_grad
     )
     options["scheduler_every"] = [schedule.every for schedule in parts.schedules]
     options["plugins"] = [
@@ -82,6 +87,11 @@ def declare(parts: Parts, knobs: Knobs, goal: Goal, threads: int) -> dict[str, A
     free = (*FREE, *own, *knobs.asked, "init_from", *asdict(goal)) if setup.recipe else ()
     loss = [*(parts.loss_module.modules() if parts.loss_module else [setup.loss_fn]), setup.train_step]
     loss_words = repr(parts.loss_module) if parts.loss_module else getattr(setup.loss_fn, "__name__", "")
+    for stock in stock_losses(parts.loss_module).values() if parts.loss_module else ():
+        settings = {**vars(stock), **dict(stock.named_buffers())}
+        loss_words += "".join(
+            f"\n{key} = {redacted(value)}" for key, value in settings.items() if key[0] != "_" and key != "training"
+        )
     datasets = {"train": parts.source} | {validator.prefix: validator.source for validator in parts.validators}
     return {
         "weights": shapes(model.state_dict()),

@@ -297,10 +297,16 @@ class Driver(Bookends):
     def _step(self) -> None:
         training = self.training
         self.steps = self.steps or self.stint.loop.steps()
+        before = (training.step, self.stint.loop.stepper.commits)
         try:
             next(self.steps)
         except Rollback as wanted:
             self.rollback(wanted.checkpoint, wanted.lr_factor)
+        except Exception:
+            if training.step and before == (training.step, self.stint.loop.stepper.commits):
+                with suppress(TrainlabError):
+                    self.stint.save()
+            raise
         if self.deferred and (refused := self._obey()):
             raise refused
         if reason := training.halt_reason:

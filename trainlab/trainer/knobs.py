@@ -37,6 +37,7 @@ class Knobs:
         self.used = any(_left.get(optimizer) for optimizer in optimizers.values())
         self.asked: dict[str, Any] = {}
         self._raw: dict[str, Any] = {}
+        self._phases = {one: one._schedule_phases for one in with_inner(schedulers) if hasattr(one, "_schedule_phases")}
         for name, (owner, holder, key), number in self._places():
             now = self._raw[name] = holder[key]
             if (known := _left.get(owner, {}).get((number, key))) is None:
@@ -63,17 +64,26 @@ class Knobs:
 
     def apply(self, before: Mapping[str, Any]) -> None:
         """After a checkpoint is loaded, put back each option that differs from what that checkpoint had asked for."""
+        reshaped = set()
         for name, (owner, holder, key), number in list(self._places()):
             if name not in before or name not in self.asked or before[name] == self.asked[name]:
                 continue
             if key != "lr" or not before[name]:
                 holder[key] = self._raw[name]
+                reshaped.add(owner)
                 continue
             unscheduled, factors = holder[key] == before[name], [1.0] * len(owner.param_groups)
             factors[number] = self.asked[name] / before[name]
             scale_lr(owner, self.schedulers, factors)
             if unscheduled and not isinstance(holder[key], Tensor):
                 holder[key] = self.asked[name]  # to the last bit
+        for scheduler in reshaped & self._phases.keys():
+            scheduler._schedule_phases = self._phases[scheduler]
+        for scheduler in reshaped & {*self.schedulers}:
+            # Many compute each rate from the last, and so could never rise again from the end of their old course.
+            rates = scheduler._get_closed_form_lr() if hasattr(scheduler, "_get_closed_form_lr") else []
+            for group, rate in zip(scheduler.optimizer.param_groups, rates, strict=False):
+                group["lr"] = rate
 
     def leave(self) -> None:
         """Remember how training left the objects."""

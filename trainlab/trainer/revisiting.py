@@ -28,7 +28,7 @@ def past_batches(parts: Parts, run: Run, step: int) -> list[Batch]:
     epoch, offset, window, rows = place
     events = run.events().query("kind == 'option' and step >= @step").iloc[::-1]
     then = {name: detail["before"] for name, detail in zip(events["subject"], events["detail"], strict=True)}
-    if gone := then.keys() & {"sample_weights", "lengths", "the train dataset"}:
+    if gone := then.keys() & {"sample_weights", "lengths", "loader_batch_size", "the train dataset"}:
         raise TrainlabError(f"Step {step} cannot be made again, because {gone.pop()} changed after it.")
     ordering = {name: then[name] for name in then.keys() & {"batch_size", "accumulate", "shuffle", "drop_last", "seed"}}
     with kept_generators():

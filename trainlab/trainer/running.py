@@ -82,9 +82,9 @@ def _closing_line(driver: Driver) -> str:
         return f"Stopped and saved at step {training.step}. The same call carries on."
     minutes, seconds = divmod(round(training.seconds), 60)
     line = f"Finished at step {training.step} after {minutes}:{seconds:02d} of training: {driver.reason}."
-    if unmet := driver.stint.goal.unmet(training):
-        line += f" Missed: {', '.join(unmet)}."
     summary = run.summary()
+    if unmet := driver.stint.goal.unmet(replace(training, scores=summary["latest"], plugins={})):  # after closing
+        line += f" Missed: {', '.join(unmet)}."
     if math.isfinite(best := summary["best"].get(summary["monitor"], math.nan)):
         line += f" Best {summary['monitor']}: {best:.4g} at step {summary['best_step']}."
     if count := driver.stint.parts.guardian and driver.stint.parts.guardian.incidents:
@@ -164,6 +164,11 @@ class Launcher:
         return self.driver, reason is None or stint.is_new
 
     def _briefly(self, command: str | None, arguments: Sequence[Any]) -> None:
+        if command == "save" and self.driver and self.driver.stint.saved != self.driver.stint.mark():
+            raise TrainlabError(
+                f"Training broke off inside step {self.driver.training.step}, which cannot be resumed from. The model "
+                "still holds its weights: keep them with torch.save. Training again goes back to the last checkpoint."
+            )
         driver, _ = self._open(self._last_goal(), None, quiet=True, advancing=True)
         driver.deferred += [(command, arguments)] if command else []
         with restored_generators(self.parts.device):
@@ -216,6 +221,8 @@ class Launcher:
                         self._drive(driver)
                 except BaseException as error:
                     self._error = error
+                    if not kernel_shell():  # where the dashboard shows it, and printing would land in any cell
+                        print(f"Training in the background failed: {error!r}. wait() raises it.", file=sys.stderr)
 
             self._thread = threading.Thread(target=train, name="trainlab-training", daemon=True)
             self._thread.start()
@@ -288,6 +295,8 @@ class Controls(Launcher):
     def paused(self) -> Iterator[None]:
         """Hold training between two steps for a block, in which the model is safe to use."""
         with self.driver.gate.hold() if self.driver else nullcontext():
+            if self.live and self.driver:
+                self.driver.stint.saved = None  # the block may change the weights
             yield
 
     @contextmanager

@@ -16,7 +16,7 @@ import torch
 import yaml
 
 from ..data.sources import caveat
-from ..errors import TrainlabError, TrainlabWarning
+from ..errors import TrainlabError, TrainlabWarning, unknown_name
 from ..loop.goals import Goal
 from ..loop.plugins import Plugin, Training
 from ..loop.progress import Progress
@@ -72,6 +72,8 @@ class _SaveBest(Plugin):
 
     def on_epoch(self, training: Training) -> None:
         if str(self.keep.monitor).startswith("train/"):
+            if "train/loss" in training.scores and self.keep.monitor not in training.scores:
+                raise unknown_name("score to monitor:", str(self.keep.monitor), training.scores)
             self._consider(training, training.scores)
 
     def _consider(self, training: Training, scores: Mapping[str, float]) -> None:
@@ -167,6 +169,12 @@ class Stint:
         for name, (before, now) in changed.items():
             self.writer.event("option", name, before=before, now=now)
             self.news.append(f"Changed from step {self.training.step} on: {name}, from {before!r} to {now!r}.")
+        if self.parts.guardian and any(
+            "loss" in name or "batch_size" in name or name == "accumulate" for name in changed
+        ):
+            self.parts.guardian.health.vitals = {}  # what is usual has changed
+        if "loss" in str(self.parts.keep.monitor) and any("loss" in name for name in changed):
+            self.news.append("The best checkpoint is still chosen against scores of the earlier loss.")
         self._save_best._best = self.folder.scores(self.parts.keep.monitor)
         if changed:
             self.save()

@@ -11,10 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import torch
 from torch import nn
 
 from ...audio.files import find_audio
 from ...audio.io import audio_info, read_audio
+from ...deploy.runtime import Exported, is_export
 from ...errors import TrainlabError, TrainlabWarning, some
 from ...loop.plugins import Plugin, Training
 from ...metrics.intelligibility import STOI
@@ -103,6 +105,22 @@ def _metrics(names: Sequence[str], rate: int) -> list[Any]:
 def _model(options: Mapping[str, Any]) -> nn.Module:
     return chosen("model", options["model.name"], _MODELS)(**group(options, "model"))
 
+
+class _FromExport(nn.Module):
+    def __init__(self, exported: Exported) -> None:
+        super().__init__()
+        self.exported = exported
+
+    def forward(self, noisy: torch.Tensor) -> torch.Tensor:
+        return torch.from_numpy(self.exported(noisy))
+
+
+def _denoiser_in(source: Path, checkpoint: str) -> tuple[nn.Module, Mapping[str, Any]]:
+    """The model of a run or an export, and its "sample_rate" and "normalize"."""
+    if is_export(source):
+        return _FromExport(exported := Exported(source)), exported.about["preprocessing"]
+    return (run := Run.open(source)).model(checkpoint), run.options["config"]["data"]
+
 # %% ../../../nbs/recipes/denoise/recipe.ipynb #a0ddc87e
 class Denoise(Recipe):
     """Speech denoising."""
@@ -142,6 +160,24 @@ class Denoise(Recipe):
     def model_of(self, run: Run) -> nn.Module:
         return _model(flat(run.options["config"]))
 
+    def export_options(self, run: Run) -> dict[str, Any]:
+        rate, normalize = (run.options["config"]["data"][key] for key in ("sample_rate", "normalize"))
+        before = [f"resample to {rate} Hz, as float32 with a full scale of 1", "give each channel a row of the batch"]
+        before += ["divide by the recording's standard deviation"] * normalize
+        after = ["multiply by that standard deviation"] * normalize + ["resample to the recording's own rate"]
+        swelling = torch.randn(5, 8000, generator=torch.Generator().manual_seed(0)) * torch.logspace(-3, -0.5, 8000)
+        return {
+            "example": swelling,
+            "inputs": ["noisy"],
+            "outputs": ["denoised"],
+            "axes": {"noisy": {1: "samples"}},
+            "about": {
+                "recipe": self.name,
+                "preprocessing": {"sample_rate": rate, "normalize": normalize, "steps": before},
+                "postprocessing": {"steps": after},
+            },
+        }
+
     def finish(self, trainer: Trainer, run: Run) -> str:
         summary = run.summary()
         columns = {"noisy input": summary["baseline"], f"denoised (step {summary['best_step']})": summary["best"]}
@@ -164,7 +200,6 @@ class Denoise(Recipe):
     def predict(
         self, source: Path, inputs: Sequence[Path], out: Path | None, checkpoint: str = "best"
     ) -> dict[str, Any]:
-        run = Run.open(source)
         planned = [
             (file, (out or Path("denoised")) / Path(name).with_suffix(".wav"))
             for path in inputs
@@ -175,7 +210,8 @@ class Denoise(Recipe):
             raise TrainlabError(f"{some(alike)} would be written under one name. Denoise them into separate folders.")
         if taken := [str(destination) for destination in counts if destination.exists()]:
             raise TrainlabError(f"Already there, and never written over: {some(taken)}. Choose another --out folder.")
-        model, data, results = run.model(checkpoint), run.options["config"]["data"], dict[str, Any]()
+        model, data = _denoiser_in(source, checkpoint)
+        results: dict[str, Any] = {}
         for file, destination in planned:
             try:
                 results[str(file)] = str(denoise_file(model, file, destination, data["sample_rate"], data["normalize"]))
