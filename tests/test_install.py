@@ -48,7 +48,7 @@ def clone(tmp_path_factory):
 
 @pytest.fixture
 def python(tmp_path):
-    """A new environment with links to trainlab's declared dependencies and nothing else, so none is downloaded again."""
+    """A new environment with links to trainlab's declared dependencies and nothing else, to save downloads."""
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "env")
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": tmp_path / "env"}))
     for distribution in required_by("trainlab"):

@@ -31,7 +31,7 @@ def test_kills_in_mid_epoch_with_changing_workers(unbroken, tmp_path):
 
 
 def test_kills_inside_saves(unbroken, tmp_path):
-    """Each attempt dies one flush later than the last: before and after each rename, from the folder's first file on."""
+    """Each attempt dies one flush later than the last: before and after each rename, from the first file on."""
     reference, faults = unbroken
     kills = 0
     while (status := finish(start(train, tmp_path, faults=faults, kill_at_flush=kills))) != 0:

@@ -54,7 +54,7 @@ def main():
         ratios = sorted(ours / theirs for ours, theirs in pairs)
         step = 1000 * statistics.median(theirs for _, theirs in pairs) / steps
         print(
-            f"{make.__name__}: {statistics.median(ratios):.2f}x ({ratios[0]:.2f} to {ratios[-1]:.2f}) of {step:.3g} ms a step"
+            f"{make.__name__}: {ratios[rounds // 2]:.2f}x ({ratios[0]:.2f} to {ratios[-1]:.2f}) of {step:.3g} ms a step"
         )
 
 

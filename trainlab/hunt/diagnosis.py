@@ -130,12 +130,13 @@ def diagnose(bench: Bench, symptom: Symptom, earlier: Earlier, blame_samples: bo
     if not rest or (
         symptom.finite and abs(getattr(rest, symptom.measure)) > abs(getattr(outcome, symptom.measure)) / 10
     ):
-        others = [symptom.harmful(other) or other.loss > symptom.ceiling for other in bench.others()]
-        if (
-            not symptom.finite
-            and unsound == {*bench.indexes}
-            and not any(other.loss > symptom.ceiling for other in bench.others())
-        ):
+        outcomes = list(bench.others())
+        others = [symptom.harmful(other) or other.loss > symptom.ceiling for other in outcomes]
+        if unsound == {*bench.indexes} and not any(other.loss > symptom.ceiling for other in outcomes):
+            if others and all(others):
+                return Diagnosis(
+                    DATA, "every batch brings it in, so no one sample is at fault", outcome, everywhere=True
+                )
             return Diagnosis(DATA, "every sample of the batch brings it in", outcome, bench.indexes)
         if others and all(others):
             return Diagnosis(MODEL, "other batches do the same", outcome, everywhere=True)
@@ -145,7 +146,9 @@ def diagnose(bench: Bench, symptom: Symptom, earlier: Earlier, blame_samples: bo
         return Diagnosis(MODEL, "any sample in its row does the same", outcome, culprits)
     with earlier() as step:
         if step is not None and not symptom.harmful(bench.whole()):
-            return Diagnosis(MODEL, f"the batch is harmless with the weights of step {step}", outcome, culprits)
+            many = len(culprits) > max(1, len(bench.indexes) // 4)
+            evidence = f"the batch is harmless with the weights of step {step}"
+            return Diagnosis(MODEL, evidence, outcome, [] if many or symptom.finite else culprits, everywhere=many)
     then = "" if step is None else f", and it does the same with the weights of step {step}"
     if culprits:
         sound = "other batches are sound" if culprits == bench.indexes else "the batch is sound without it"

@@ -112,7 +112,7 @@ class Responder(Ledger):
             action, done = f"{action} and quarantined", f"{done} From now on {some(held, 3)} is left out."
         if policy in ("pause", "stop"):
             action = f"{action}, then {'paused' if policy == 'pause' else 'stopped'}"
-            advice = "Go back with trainer.rollback(), and lower the learning rate." if found.everywhere else ""
+            advice = "Go back with trainer.rollback(), and lower the learning rate." if found.verdict == MODEL else ""
             spent = f"All {self.rollbacks} rollbacks are used up." if self.rollbacks and policy == "stop" else advice
             done = f"{done} {spent}".strip()
         message = self._record(loop, finding, action, done)

@@ -40,6 +40,12 @@ class Origin:
     samples: tuple[int, ...] = ()  # the indexes of those whose rows held it, if the rows look like samples
 
     def __str__(self) -> str:
+        if (
+            self.operation in ("foreach_norm", "linalg_vector_norm")
+            and self.line.startswith("step.py")
+            and not self.came_in
+        ):
+            return "its norm, which overflowed"
         place = f"{self.operation} in {self.layer}, {self.line}" + (f" ({self.code})" if self.code else "")
         if self.came_in:
             return f"{self.came_in}, first met by {place}"
