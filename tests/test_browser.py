@@ -12,6 +12,9 @@ import trainlab as tl
 
 ROOT = Path(__file__).parents[1]
 HOSTILE = '<img src=x onerror="alert(1)">&$x$.wav'  # the name of a sample in nbs/ui/toys.py
+# As on a slow machine, no widget's script loads within anywidget's two seconds.
+SLOW = "const {timeout} = AbortSignal; AbortSignal.timeout = ms => ms == 2000 ? late : timeout.call(AbortSignal, ms);"
+SLOW += "const late = {addEventListener: (_, give_up) => give_up()}"
 
 
 @pytest.fixture(scope="module")
@@ -181,6 +184,7 @@ def test_tour(folder, open_notebook):
 
     notebook.command("docmanager:save")
     assert (folder / "index.ipynb").stat().st_size < 2e6
+    notebook.page.add_init_script(SLOW)
     notebook.page.reload()
     notebook.ready()
     panel.until(lambda: panel.steps_drawn() == run.step)
@@ -217,6 +221,7 @@ def test_blocking_fit_incidents_and_names_as_text(browser, folder, open_notebook
     fit = "toy_trainer('toy', train=Spoilt(32, faulty=True), plugins=[Hold()], progress=True).fit(epochs=5)"
     write_notebook(folder / "toy.ipynb", TOYS, fit, "tl.write_report(_, 'toy.html')")
     notebook = open_notebook("toy.ipynb")
+    notebook.page.evaluate(f"() => {{{SLOW}}}")
     notebook.run("class Spoilt")
     panel = Panel(cell := notebook.run(fit, wait=False))
     panel.until(lambda: panel.steps_drawn() == 20)

@@ -50,7 +50,7 @@ def opening(path, steps):
     shown = dashboard.loss.blocks[0]["figures"][0]["data"][0]["x"]
     size = len(dashboard.loss.sent) + len(dashboard.others.sent)
     dashboard.close()
-    print(f"A run of {steps:,} steps is read in {seconds:.2f} s (goal 2 s).")
+    print(f"All curves of a run of {steps:,} steps are read in {seconds:.2f} s (goal 2 s).")
     print(f"It sends {len(shown):,} points of the loss, {size / 1e3:.0f} kB for all charts,", end=" ")
     print(f"and {np.isin(spikes, shown).sum()} of {SPIKES} one-step spikes.")
 

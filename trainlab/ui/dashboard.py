@@ -95,12 +95,14 @@ class Following(Panel):
                 self._thread.start()
 
     def _follow(self) -> None:
-        rest = 0.5
+        rest, began = 0.5, time.monotonic()
         while True:
             self._wake.wait(rest)
             started = time.thread_time()
             with self._lock:
                 self.refresh()
+                if time.monotonic() > began + 6:
+                    self.remind()
                 if self.closed or not self._live:
                     self._thread = None
                     return

@@ -6,6 +6,7 @@ __all__ = ['View', 'Table', 'button', 'row', 'set_shown', 'trouble', 'within', '
 # %% ../../nbs/ui/views.ipynb #346817d0
 import math
 import threading
+import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -29,23 +30,29 @@ class View(anywidget.AnyWidget):
     def __init__(self, **handlers: Callable[..., object]) -> None:
         super().__init__()
         self.handlers, self.blocks, self.sent = handlers, list[Block](), "[]"
-        self._sending = threading.Lock()
+        self._sending, self._made, self.heard = threading.Lock(), time.monotonic(), False
         self.on_msg(lambda _, message, __: self.act(**message))
+
+    def _post(self, content: str, data: bytes, early: bool = False) -> None:
+        self.layout.send({"content": content}, [data])
+        if early:
+            self.send({"content": content}, [data])
 
     def show(self, *blocks: Block) -> None:
         """Show `blocks` in place of what is there."""
         with self._sending:
             self.blocks, before, self.sent = list(blocks), self.sent, encoded(blocks)
             if self.sent != before:
-                self.send({"content": "blocks"}, [self.sent.encode()])
+                self._post("blocks", self.sent.encode(), not self.heard and time.monotonic() < self._made + 10)
 
     def act(self, event: str, **details: Any) -> None:
         """Answer the page."""
+        self.heard = True
         if event == "hello":
             with self._sending:
-                self.send({"content": "blocks"}, [self.sent.encode()])
+                self._post("blocks", self.sent.encode())
         elif event == "plotly":
-            self.send({"content": "plotly"}, [plotly_js()])
+            self._post("plotly", plotly_js())
         if event in self.handlers:
             self.handlers[event](**details)
 
@@ -161,6 +168,11 @@ class Panel:
         self._size = len(html)
         return {"text/html": html, "text/plain": repr(self)}
 
+    def remind(self) -> None:
+        """Send plotly.js once more if the page has not been heard from, since it may have been too slow to take it."""
+        if self._displayed and not self._library.heard:
+            self._library.act("plotly")
+
     def save_snapshot(self) -> None:
         """Bring the snapshot up to date."""
         if self._displayed:
@@ -177,7 +189,7 @@ class Panel:
                 earlier[2].close()
         _shown.extend([(cell, execution, self)] if cell else [])
         if charts:
-            self._library.act("plotly")
+            self._library.send({"content": "plotly"}, [plotly_js()])
         display(self.widget._repr_mimebundle_() | {"text/plain": ""}, raw=True)
         display(self._still(), raw=True, display_id=self._id)
         self._displayed = True

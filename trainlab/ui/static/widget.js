@@ -18,11 +18,13 @@ export default () => {
   const views = new Set();
   return {
     initialize({ model }) {
-      model.on("msg:custom", ({ content }, [buffer]) => {
+      const receive = ({ content }, [buffer]) => {
         if (content === "plotly") return install(buffer);
         blocks = JSON.parse(decoder.decode(buffer));
         for (const show of views) show(blocks);
-      });
+      };
+      model.on("msg:custom", receive);
+      model.get("layout").on("msg:custom", receive);
     },
     render({ model, el }) {
       const plotly = () => {
@@ -36,7 +38,7 @@ export default () => {
       const show = mount(el, { send: (message) => model.send(message), plotly });
       views.add(show);
       if (blocks) show(blocks);
-      else model.send({ event: "hello" }); // the page was reloaded
+      else model.send({ event: "hello" }); // the page was reloaded, or was slow
       return () => { views.delete(show); show([]); };
     },
   };
