@@ -261,4 +261,7 @@ def test_blocking_fit_incidents_and_names_as_text(browser, folder, open_notebook
     report.play("output")
     expect(report.root.get_by_role("cell", name=HOSTILE, exact=True).first).to_be_visible()
     assert [url for url in fetched if not url.startswith("data:")] == [(folder / "toy.html").as_uri()]
+    report.page.emulate_media(color_scheme="dark")
+    expect(report.root).to_have_css("color", "rgb(255, 255, 255)")
+    expect(report.root).to_have_css("background-color", re.compile(r"^rgb\(\d\d?, \d\d?, \d\d?\)$"))
     report.page.close()

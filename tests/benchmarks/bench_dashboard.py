@@ -101,8 +101,8 @@ def pausing(notebook, step_seconds):
 
 def main(arguments=()):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=300)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=1200, help="the length of the denoise runs")
+    parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--long-steps", type=int, default=1_000_000)
     options = parser.parse_args(arguments)
     with tempfile.TemporaryDirectory() as scratch:
