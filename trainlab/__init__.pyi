@@ -2,7 +2,9 @@ from . import audio as audio
 from . import metrics as metrics
 from .data.batches import pad_collate as pad_collate
 from .data.mixing import MixedAudio as MixedAudio
+from .data.packing import write_shards as write_shards
 from .data.pairs import PairedAudio as PairedAudio
+from .data.shards import Shards as Shards
 from .deploy.export import export_onnx as export_onnx
 from .deploy.runs import Export as Export
 from .deploy.runtime import Exported as Exported

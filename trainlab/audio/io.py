@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['MAX_SAMPLES', 'AudioError', 'AudioInfo', 'audio_info', 'resample', 'read_audio', 'read_blocks', 'Decoding',
-           'decoding', 'wav_bytes', 'write_audio', 'std_scale']
+           'decoding', 'wav_bytes', 'audio_bytes', 'write_audio', 'std_scale']
 
 # %% ../../nbs/audio/io.ipynb #927c9271
 import functools
@@ -21,6 +21,7 @@ import numpy as np
 import soundfile
 import soxr
 
+from .inner import InnerFile
 from ..errors import TrainlabError
 
 # %% ../../nbs/audio/io.ipynb #9551dfd0
@@ -99,9 +100,9 @@ class _FFmpeg:
 _SIGNATURES = (b"RIFF", b"RF64", b"FORM", b"fLaC", b"OggS", b"ID3", b"caff", b"\x1aE\xdf\xa3", b"0&\xb2u")
 
 
-def _head(path: str) -> bytes:
+def _head(path: str | os.PathLike[str]) -> bytes:
     """The first bytes of a file, after any ID3 tag."""
-    with open(path, "rb") as file:
+    with path.open() if isinstance(path, InnerFile) else open(path, "rb") as file:
         head = file.read(64)
         if head.startswith(b"ID3"):
             file.seek(10 + functools.reduce(lambda size, byte: size << 7 | byte, head[6:10], 0))
@@ -116,16 +117,17 @@ def _states_length(file: _Sndfile, head: bytes) -> bool:
 
 
 @contextmanager
-def _opened(path: str) -> Iterator[_Sndfile | _FFmpeg]:
-    """The decoder for `path`. Whatever fails while it is open becomes an `AudioError`."""
+def _opened(source: str | os.PathLike[str]) -> Iterator[_Sndfile | _FFmpeg]:
+    """The decoder for a file. Whatever fails while it is open becomes an `AudioError`."""
+    path, inner = os.fspath(source), source if isinstance(source, InnerFile) else None
     try:
-        head = _head(path)
+        head = _head(source)
     except OSError as error:
         raise AudioError(f"the file cannot be opened ({error.strerror})", path) from None
     if not head:
         raise AudioError("the file is empty", path)
     try:
-        file = _Sndfile(os.fsencode(path) if os.name == "posix" else path)
+        file = _Sndfile(inner.open() if inner else os.fsencode(path) if os.name == "posix" else path)
     except (soundfile.LibsndfileError, TypeError):  # TypeError: a name that ends in .raw
         pass
     else:
@@ -142,7 +144,8 @@ def _opened(path: str) -> Iterator[_Sndfile | _FFmpeg]:
     known = head.startswith(_SIGNATURES) or head[4:8] == b"ftyp"
     try:
         options = {"format_whitelist": _CONTAINERS}
-        with av.open(f"file:{path}", container_options=options, metadata_errors="ignore") as container:
+        where = inner.open() if inner else f"file:{path}"
+        with av.open(where, "r", container_options=options, metadata_errors="ignore") as container:
             decoder = _FFmpeg(container, path)
             known = True
             yield decoder
@@ -168,16 +171,18 @@ class AudioInfo:
 
 
 @functools.lru_cache(maxsize=65536)
-def _count_frames(path: str, size: int, modified: int) -> int:
+def _count_frames(path: str | os.PathLike[str], size: int, modified: int) -> int:
     with _opened(path) as file:
         return sum(block.shape[1] for block in file.decode(0, _BLOCK)[1])
 
 
 def audio_info(path: str | os.PathLike[str]) -> AudioInfo:
     """Describe an audio file without loading it."""
-    with _opened(os.fspath(path)) as file:
+    with _opened(path) as file:
         if isinstance(file, _Sndfile):
             frames = file.frames
+        elif isinstance(path, InnerFile):  # bytes in memory are not kept alive by the cache
+            frames = (_count_frames if path.content is None else _count_frames.__wrapped__)(path, 0, 0)
         else:
             status = os.stat(path)
             frames = _count_frames(os.fspath(path), status.st_size, status.st_mtime_ns)
@@ -229,7 +234,7 @@ def read_audio(
     if start < 0 or (frames is not None and frames < 0):
         raise TrainlabError(f"start and frames cannot be negative: got {start} and {frames} for {path}.")
     stop = math.inf if frames is None else start + frames
-    with _opened(os.fspath(path)) as file:
+    with _opened(path) as file:
         rate = file.samplerate
         limit = MAX_SAMPLES / (1 if mono else file.channels) / max(1, (sample_rate or rate) / rate)
         too_long = AudioError(f"over {limit / rate / 60:.0f} minutes is too long to read whole; use read_blocks", path)
@@ -259,7 +264,7 @@ def read_blocks(
     """
     if frames < 1 or (sample_rate is not None and sample_rate <= 0):
         raise TrainlabError(f"frames and sample_rate must be positive: got {frames} and {sample_rate} for {path}.")
-    with _opened(os.fspath(path)) as file:
+    with _opened(path) as file:
         blocks = (_mixed_down(block) if mono else block for block in file.decode(0, frames)[1])
         if sample_rate in (None, file.samplerate):
             yield from map(np.ascontiguousarray, blocks)
@@ -305,7 +310,7 @@ class Decoding:
 @contextmanager
 def decoding(path: str | os.PathLike[str]) -> Iterator[Decoding]:
     """Open a file to read it through. Whatever fails while it is open becomes an `AudioError`."""
-    with _opened(os.fspath(path)) as file:
+    with _opened(path) as file:
         yield Decoding(file)
 
 
@@ -333,8 +338,8 @@ def wav_bytes(samples: Any, sample_rate: int) -> bytes:
     return buffer.getvalue()
 
 # %% ../../nbs/audio/io.ipynb #56c4fa2e
-def write_audio(path: str | os.PathLike[str], samples: Any, sample_rate: int) -> None:
-    """Write a .wav or .flac file in 16 bits, or a float WAV if a sample is above full scale or not finite."""
+def audio_bytes(samples: Any, sample_rate: int, path: str | os.PathLike[str]) -> bytes:
+    """What `write_audio` would put in the file `path`."""
     array, target = _frames_first(samples), Path(path)
     fits, suffix = bool(np.all(np.abs(array) <= 1)), target.suffix.lower()
     if sample_rate <= 0:
@@ -351,10 +356,17 @@ def write_audio(path: str | os.PathLike[str], samples: Any, sample_rate: int) ->
             from scipy.io import wavfile
 
             wavfile.write(buffer, sample_rate, array)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        target.write_bytes(buffer.getbuffer())
     except soundfile.LibsndfileError as error:
         raise AudioError(f"the file cannot be written ({error.error_string})", path) from None
+    return buffer.getvalue()
+
+
+def write_audio(path: str | os.PathLike[str], samples: Any, sample_rate: int) -> None:
+    """Write a .wav or .flac file in 16 bits, or a float WAV if a sample is above full scale or not finite."""
+    content = audio_bytes(samples, sample_rate, path)
+    try:
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        Path(path).write_bytes(content)
     except OSError as error:
         raise AudioError(f"the file cannot be written ({error.strerror})", path) from error
 

@@ -10,18 +10,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps
 
+from ...data.images import IMAGE_SUFFIXES, open_image
 from ...errors import TrainlabError
 
 # %% ../../../nbs/recipes/ocr/images.ipynb #47ffc6b1
-_SUFFIXES = frozenset({".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".pgm", ".ppm"})
-_MOST_PIXELS, _MOST_COLUMNS = 80_000_000, 8192
+_MOST_COLUMNS = 8192
 
 
 def is_image(name: str) -> bool:
     """Whether a name ends as an image's does."""
-    return os.path.splitext(name)[1].lower() in _SUFFIXES
+    return os.path.splitext(name)[1].lower() in IMAGE_SUFFIXES
 
 
 def find_images(folder: Path) -> list[str]:
@@ -50,17 +50,6 @@ def _opaque(image: Image.Image) -> Image.Image:
             break
     return laid
 
-
-def _open(path: str | os.PathLike[str]) -> Image.Image:
-    try:
-        with Image.open(path) as image:
-            if image.width * image.height > _MOST_PIXELS:
-                raise ValueError(f"it has more than {_MOST_PIXELS:,} pixels; crop it to one line of text")
-            return ImageOps.exif_transpose(image)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        cause = "it is not an image" if isinstance(error, UnidentifiedImageError) else getattr(error, "strerror", None)
-        raise TrainlabError(f"{path} cannot be read: {cause or error}.") from None
-
 # %% ../../../nbs/recipes/ocr/images.ipynb #fbc8cf30
 @dataclass(frozen=True)
 class ImageFormat:
@@ -83,7 +72,7 @@ class ImageFormat:
 
     def pixels(self, source: str | os.PathLike[str] | Image.Image) -> np.ndarray:
         """A file or a Pillow image as bytes of shape (channels, height, width)."""
-        image = ImageOps.exif_transpose(source) if isinstance(source, Image.Image) else _open(source)
+        image = ImageOps.exif_transpose(source) if isinstance(source, Image.Image) else open_image(source)
         width = self.width or max(16, 4 * round(image.width * self.height / image.height / 4))
         if width > _MOST_COLUMNS:
             raise TrainlabError(f"{source} would be {width} columns wide, and the limit is {_MOST_COLUMNS}. Split it.")
