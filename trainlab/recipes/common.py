@@ -19,7 +19,9 @@ from ..hunt.policies import Guard
 from ..loop.goals import Goal
 from ..loop.schedules import warmup_cosine
 from .muon import Muon
+from .tracking import trackers_for
 from ..store.options import Maybe
+from ..trackers.registry import TRACKER_OPTIONS
 
 # %% ../../nbs/recipes/common.ipynb #dd5b2053
 def options_of(function: Callable[..., Any], prefix: str = "") -> dict[str, Any]:
@@ -86,7 +88,7 @@ OPTIMIZER_OPTIONS = {
     "scheduler.patience": 3,  # plateau, in validations
 }
 GUARD_OPTIONS = {"guard.enabled": True, **options_of(Guard, "guard.")}
-COMMON_OPTIONS: dict[str, Any] = GOAL_OPTIONS | TRAINER_OPTIONS | OPTIMIZER_OPTIONS | GUARD_OPTIONS
+COMMON_OPTIONS: dict[str, Any] = GOAL_OPTIONS | TRAINER_OPTIONS | OPTIMIZER_OPTIONS | GUARD_OPTIONS | TRACKER_OPTIONS
 
 # %% ../../nbs/recipes/common.ipynb #1c313021
 def goal_of(options: Mapping[str, Any]) -> Goal:
@@ -138,4 +140,5 @@ def trainer_arguments(
         "optimizer": optimizer,
         "scheduler": scheduler_for(optimizer, options, direction),
         "goal": goal_of(options),
+        "trackers": trackers_for(options),
     }

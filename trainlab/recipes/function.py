@@ -19,7 +19,9 @@ from ..loop.goals import Goal
 from ..loop.schedules import scale_lr
 from .base import Recipe
 from .common import GOAL_OPTIONS, GUARD_OPTIONS, TRAINER_OPTIONS, group, options_of
+from .tracking import trackers_for
 from ..store.options import Maybe
+from ..trackers.registry import TRACKER_OPTIONS
 from ..trainer.api import Trainer
 
 # %% ../../nbs/recipes/function.ipynb #4e36e99d
@@ -47,7 +49,7 @@ class FunctionRecipe(Recipe):
         self.own = options_of(self.function)
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        common = {**GOAL_OPTIONS, **TRAINER_OPTIONS, **GUARD_OPTIONS, "optimizer.lr": 0.0}
+        common = {**GOAL_OPTIONS, **TRAINER_OPTIONS, **GUARD_OPTIONS, **TRACKER_OPTIONS, "optimizer.lr": 0.0}
         unset = {key: Maybe(value.kind if isinstance(value, Maybe) else type(value)) for key, value in common.items()}
         # A default of 0 does not mean that 0.1 is refused.
         fractions = {
@@ -79,6 +81,8 @@ class FunctionRecipe(Recipe):
         if settings := group(given, "guard"):
             own = trainer.setup.guard if isinstance(trainer.setup.guard, Guard) else Guard()
             trainer.configure(guard=settings.pop("enabled", True) and replace(own, **settings))
+        if chosen := {key: given[key] for key in given.keys() & TRACKER_OPTIONS.keys() - self.own.keys()}:
+            trainer.configure(trackers=trackers_for(chosen, trainer.setup.trackers))
         goal = trainer.setup.goal or Goal()
         if given.keys() & {"steps", "epochs", "minutes"}:
             goal = replace(goal, steps=None, epochs=None, minutes=None)

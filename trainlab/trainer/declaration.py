@@ -23,6 +23,7 @@ from ..store.checkpoints import shape_difference, shapes
 from ..store.options import flat
 from ..store.provenance import source_of
 from ..store.secrets import redacted, scrubbed
+from ..trackers.registry import TRACKER_OPTIONS
 from .knobs import Knobs
 from .parts import Parts
 
@@ -84,7 +85,7 @@ def declare(parts: Parts, knobs: Knobs, goal: Goal, threads: int) -> dict[str, A
     config = redacted(setup.config or {})
     own = {name: value for name, value in trainer_options(parts, threads).items() if name not in FREE}
     # A recipe's options that are free, or that are compared as the Trainer's or the optimizer's own.
-    free = (*FREE, *own, *knobs.asked, "init_from", *asdict(goal)) if setup.recipe else ()
+    free = (*FREE, *TRACKER_OPTIONS, *own, *knobs.asked, "init_from", *asdict(goal)) if setup.recipe else ()
     loss = [*(parts.loss_module.modules() if parts.loss_module else [setup.loss_fn]), setup.train_step]
     loss_words = repr(parts.loss_module) if parts.loss_module else getattr(setup.loss_fn, "__name__", "")
     for stock in stock_losses(parts.loss_module).values() if parts.loss_module else ():

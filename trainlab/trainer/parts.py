@@ -38,6 +38,8 @@ from ..metrics.base import Metric
 from ..metrics.previews import AudioPreviews
 from ..metrics.scorers import scorers_for
 from ..store.checkpoints import Keep
+from ..trackers.plugin import Tracking
+from ..trackers.registry import as_trackers
 from .setup import EvalSet, Setup, choose_device, named_optimizers
 
 # %% ../../nbs/trainer/parts.ipynb #703d5b0a
@@ -146,6 +148,8 @@ class Parts(Materials):
         hunting = [self.quarantine, self.guardian and self.guardian.health, self.guardian]
         self.plugins: list[Any] = [*filter(None, [*standard, *hunting]), *own]
         _by_name(self.plugins)
+        valid = {prefix: one.dataset for prefix, one in eval_sets(setup.valid, "valid").items()}
+        self.tracking = Tracking(as_trackers(setup.trackers), {"train": setup.train} | valid)
         self.alarms = {
             name: Alarm(getattr(setup, name), name) for name in ("validate_every", "test_every", "checkpoint_every")
         }

@@ -83,6 +83,7 @@ class Setup:
     sample_rate: int | None = None  # turns audio previews on
     previews: int = 4  # how many samples
     plugins: Sequence[Plugin] = ()
+    trackers: Any = ()  # "wandb", "tensorboard", "comet", a tl.Tracker, or a list of them
     progress: bool = True
     validate_every: Every = "1 epoch"
     test_every: Every = None

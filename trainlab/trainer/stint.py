@@ -94,7 +94,9 @@ class Stint:
         shown = parts.setup.progress and not quiet
         self.progress = Progress(("bar" if sys.stderr.isatty() else "lines") if shown else "quiet", self.total_steps)
         self._save_best = _SaveBest(parts.keep)
-        self.training = parts.training(self._save_best, self.progress)
+        parts.tracking.check()
+        tracking = [parts.tracking] if parts.tracking.trackers else []
+        self.training = parts.training(self._save_best, self.progress, *tracking)
         self.loop = parts.loop(self.training)
         self.knobs = Knobs(parts.optimizers, [schedule.scheduler for schedule in parts.schedules])
         self.news: list[str] = []  # for the user to read before training starts
@@ -216,3 +218,4 @@ class Stint:
             with suppress(TrainlabError):  # on a full disk the first error is the one to report
                 self.folder.describe(status=status, reason=redacted(reason), traceback=redacted(traceback))
             self.writer.close()
+            self.parts.tracking.close(status, reason)
