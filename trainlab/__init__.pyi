@@ -5,6 +5,7 @@ from .data.mixing import MixedAudio as MixedAudio
 from .data.packing import write_shards as write_shards
 from .data.pairs import PairedAudio as PairedAudio
 from .data.shards import Shards as Shards
+from .data.shardstreams import ShardStream as ShardStream
 from .deploy.export import export_onnx as export_onnx
 from .deploy.runs import Export as Export
 from .deploy.runtime import Exported as Exported

@@ -16,7 +16,7 @@ from .batches import Loaded, map_leaves, own_name
 from .loading import Loader, plain_tensors, tell_epoch, torch_threads
 from .order import Order, SamplerOrder
 from .seeds import generator_at
-from .streams import Stream
+from .streams import DeferringStream, Stream
 from ..errors import TrainlabError
 
 # %% ../../nbs/data/sources.ipynb #cb2dbbee
@@ -26,6 +26,15 @@ Source = Loader | Stream
 def indexed(dataset: Any) -> bool:
     """Whether a dataset's samples can be had by index."""
     return hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset)
+
+
+def _in_batches(data: Any) -> bool:
+    """Whether `data` is a webdataset pipeline, or a WebLoader, that gives batches."""
+    batched = isinstance(data, DataLoader) and (data.batch_size is not None or _in_batches(data.dataset))
+    for stage in data.pipeline if isinstance(getattr(data, "pipeline", None), list) else ():
+        name = getattr(getattr(stage, "f", None), "__name__", "")
+        batched = name == "_batched" or _in_batches(stage) or (batched and name not in ("_unbatched", "_unlisted"))
+    return batched
 
 
 def make_source(
@@ -64,7 +73,7 @@ def make_source(
             workers=data.num_workers,
             worker_init_fn=data.worker_init_fn,
         )
-    if ready:
+    if ready or _in_batches(data):
         return Stream(data, None, accumulate=accumulate, seed=seed)
     if not indexed(dataset):
         return Stream(data, batch_size, accumulate=accumulate, drop_last=drop_last, collate_fn=collate_fn, seed=seed)
@@ -170,11 +179,15 @@ def caveat(data: Any, source: Source, repeats: bool) -> str | None:
             "The train dataset gave two different samples for one index and one seed, so it cannot resume exactly. "
             "It probably owns a generator, such as default_rng(): draw from torch's, NumPy's or Python's global one."
         )
+    if isinstance(data, DeferringStream):
+        return (
+            "train is read as a stream, so it is shuffled only in part, and resuming reads the epoch up to its place."
+        )
     if isinstance(source, Stream):
         return (
             "train is read as a stream, so trainlab does not shuffle it, and its samples are named by position unless "
-            'they have a "path". Resuming reads the epoch again up to its place, and is exact only if the stream '
-            "repeats itself under the same seeds and number of workers."
+            'they have a "path" or a "__key__". Resuming reads the epoch again up to its place, and is exact only if '
+            "the stream repeats itself under the same seeds and number of workers."
         )
     if isinstance(data, DataLoader):
         return (

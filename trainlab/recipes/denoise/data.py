@@ -13,12 +13,14 @@ from ...audio.files import find_audio, find_pair_folders
 from ...data.mixing import MixedAudio
 from ...data.pairs import PairedAudio, held_out
 from ...errors import TrainlabError, unknown_name
+from .shards import ShardedPairs, shards_by_role
 from ...samples import data_samples
 from ...store.options import Maybe
 
 # %% ../../../nbs/recipes/denoise/data.ipynb #fe4059be
 DATA_OPTIONS = {
-    "data.path": Maybe(str),  # a folder with noisy/ and clean/, or Valentini's layout
+    "data.path": Maybe(str),  # a folder with noisy/ and clean/, Valentini's layout, or shards
+    "data.fields": ["noisy", "clean"],  # what the two sides are called in shards
     "data.noisy": Maybe(str),
     "data.clean": Maybe(str),
     "data.noise": Maybe(str),
@@ -54,13 +56,25 @@ def split_names(names: Sequence[str], speakers: Sequence[Any], fraction: float) 
     return [name for name in names if name not in held], [name for name in names if name in held]
 
 # %% ../../../nbs/recipes/denoise/data.ipynb #ad605b7d
+def _from_shards(
+    roles: Mapping[str, list[Any]], data: Mapping[str, Any], own_valid: PairedAudio | None, **reading: Any
+) -> dict[str, Any]:
+    pairs = {role: ShardedPairs(paths, data["fields"], **reading) for role, paths in roles.items()}
+    held = {role: pairs[role].whole(pairs[role].names) for role in pairs.keys() - {"train"}}
+    names, valid = pairs["train"].names, own_valid or (None if data["valid_speakers"] else held.get("valid"))
+    if valid is None:
+        names, for_validation = split_names(names, data["valid_speakers"], data["valid_fraction"])
+        valid = pairs["train"].whole(for_validation)
+    return {"train": pairs["train"].crops(names, data["seconds"]), "valid": valid, "test": held.get("test")}
+
+
 def denoise_datasets(data: Mapping[str, Any]) -> dict[str, Any]:
     """The "train", "valid" and "test" datasets for the `data.*` options, given without that prefix."""
     given = [key for key in ("path", "noisy", "clean", "noise") if data[key]]
     if given not in ([], ["path"], ["noisy", "clean"], ["clean", "noise"]):
         raise TrainlabError(
             f"{' with '.join(f'data.{key}' for key in given)} is not enough or too much. Give data.noisy with "
-            "data.clean, data.clean with data.noise, or data.path for a folder that holds noisy/ and clean/."
+            "data.clean, data.clean with data.noise, or data.path for shards or a folder that holds noisy/ and clean/."
         )
     if bool(data["valid_noisy"]) != bool(data["valid_clean"]):
         raise TrainlabError("data.valid_noisy and data.valid_clean go together. Give both or neither.")
@@ -72,7 +86,14 @@ def denoise_datasets(data: Mapping[str, Any]) -> dict[str, Any]:
         return (list(names), []) if own_valid else split_names(names, speakers, data["valid_fraction"])
 
     if given in (["path"], ["noisy", "clean"]):
-        layout = find_pair_folders(data["path"]) if data["path"] else None
+        try:
+            layout = find_pair_folders(data["path"]) if data["path"] else None
+        except TrainlabError:
+            if not (roles := shards_by_role(data["path"])):
+                raise
+            layout = None
+        if data["path"] and not layout:
+            return _from_shards(roles, data, own_valid, **shared)
         train = PairedAudio(
             *(layout.train if layout else (data["noisy"], data["clean"])), seconds=data["seconds"], **shared
         )
