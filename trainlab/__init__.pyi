@@ -28,6 +28,7 @@ from .loop.schedules import warmup_cosine as warmup_cosine
 from .loop.triggers import epochs as epochs
 from .loop.triggers import minutes as minutes
 from .loop.triggers import steps as steps
+from .metrics.meshes import mesh_media as mesh_media
 from .metrics.previews import audio_media as audio_media
 from .metrics.scorers import ScoreTraining as ScoreTraining
 from .recipes.registry import recipe as recipe

@@ -4,6 +4,8 @@ from .folders import FolderScores as FolderScores
 from .folders import score_folders as score_folders
 from .intelligibility import STOI as STOI
 from .intelligibility import stoi as stoi
+from .meshes import VertexError as VertexError
+from .meshes import vertex_distances as vertex_distances
 from .quality import PESQ as PESQ
 from .quality import pesq as pesq
 from .quality import pesq_available as pesq_available

@@ -17,6 +17,7 @@ from PIL import Image
 
 from ..store.writer import Media
 from .markup import data_url, table_html, tag, words
+from .meshes import mesh_figure
 from .pages import Block, charts, markup, text
 from .player import MAX_SECONDS, Clip, player
 
@@ -61,7 +62,7 @@ def _clips(media: Mapping[str, Media]) -> dict[str, Clip]:
     return clips
 
 # %% ../../nbs/ui/media.ipynb #a750a9c3
-_viewers: dict[str, Callable[[Mapping[str, Media]], Any]] = {"image": _images}
+_viewers: dict[str, Callable[[Mapping[str, Media]], Any]] = {"image": _images, "mesh": mesh_figure}
 
 
 def register_viewer(kind: str, viewer: Callable[[Mapping[str, Media]], Any]) -> None:
