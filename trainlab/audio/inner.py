@@ -33,11 +33,14 @@ class InnerFile:
         size = max(0, self.size - start if size is None else min(size, self.size - start))
         if self.content is not None:
             return self.content[start : start + size]
-        with open(self.outer, "rb") as file:
+        with open(self.outer, "rb", buffering=0) as file:
             if os.fstat(file.fileno()).st_mtime_ns != self.modified:
                 raise OSError(errno.ESTALE, "its archive has changed since it was opened; open the dataset again")
             file.seek(self.offset + start)
-            return file.read(size)
+            data = file.read(size)
+            while len(data) < size and (more := file.read(size - len(data))):
+                data += more
+            return data
 
     def open(self) -> IO[bytes]:
         """A file object that can seek, and that holds nothing open."""

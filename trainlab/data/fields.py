@@ -4,9 +4,11 @@
 __all__ = ['MOST_BYTES', 'TEXTS', 'INTEGERS', 'JSONS', 'TORCH', 'PICKLES', 'Fields', 'Decoder', 'Selection', 'first_field']
 
 # %% ../../nbs/data/fields.ipynb #bd02ca61
+import functools
 import gzip
 import io
 import json
+import math
 import pickle
 import zipfile
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -39,7 +41,17 @@ def _bounded(data: bytes) -> io.BytesIO:
     return io.BytesIO(data)
 
 
+@functools.lru_cache(maxsize=4096)
+def _array_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
+    return np.lib.format.read_array_header_1_0(io.BytesIO(header))
+
+
 def _numpy(data: bytes) -> Any:
+    if data.startswith(b"\x93NUMPY\x01\x00"):
+        start = 10 + int.from_bytes(data[8:10], "little")
+        shape, fortran, dtype = _array_header(data[8:start])
+        if not dtype.hasobject and 0 < math.prod(shape) * dtype.itemsize == len(data) - start:
+            return np.ndarray(shape, dtype, data, start, order="F" if fortran else "C").copy("K")
     if not data.startswith((b"\x93NUMPY", b"PK")):
         raise ValueError("it is not a NumPy file")
     loaded = np.load(_bounded(data), allow_pickle=False)
@@ -48,7 +60,8 @@ def _numpy(data: bytes) -> Any:
 
 def _torch(data: bytes) -> Any:
     try:
-        return torch.load(_bounded(data), map_location="cpu", weights_only=True)
+        small = len(data) < 12_000  # torch inflates only deflate, and no such archive reaches the limit
+        return torch.load(io.BytesIO(data) if small else _bounded(data), map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
         raise ValueError("it is damaged, or holds more than tensors and plain values, which is not unpickled") from None
 

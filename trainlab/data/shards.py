@@ -44,6 +44,7 @@ class _Catalog:
         hashes = np.concatenate([index.samples[:-1, 2] for index in self.indexes])
         self.by_hash = np.argsort(hashes, kind="stable")
         self.hashes = hashes[self.by_hash]
+        self.distinct = bool(np.diff(self.hashes).all())
 
     def locate(self, number: int) -> tuple[int, int]:
         shard = bisect.bisect_right(self.starts, number) - 1
@@ -53,6 +54,8 @@ class _Catalog:
         return self.by_hash[self.hashes.searchsorted(value) : self.hashes.searchsorted(value, "right")]
 
     def name(self, number: int) -> str:
+        if self.distinct:
+            return self.key(number)
         shard, row = self.locate(number)
         key, alike = self.indexes[shard].key(row), self.with_hash(self.indexes[shard].samples[row, 2])
         if len(alike) == 1:
@@ -72,6 +75,21 @@ class _Catalog:
         return self.indexes[shard].key(row)
 
 # %% ../../nbs/data/shards.ipynb #042bde3b
+def _read_together(files: dict[str, InnerFile]) -> dict[str, InnerFile]:
+    """The files of a small sample, fetched with one read."""
+    first, *_, last = [*files.values()] * 2
+    if (size := last.offset + last.size - first.offset) > 2**16:
+        return files
+    try:
+        data = InnerFile(first.name, size, first.outer, first.offset, first.modified).read()
+    except OSError:
+        return files  # decoding will name the file and the cause
+    return {
+        name: InnerFile(file.name, file.size, content=data[(at := file.offset - first.offset) : at + file.size])
+        for name, file in files.items()
+    }
+
+# %% ../../nbs/data/shards.ipynb #bb07922b
 class Shards(Dataset[Any]):
     """The samples of uncompressed WebDataset shards: a file, a folder, a glob, a brace pattern, or a list of those.
 
@@ -120,7 +138,8 @@ class Shards(Dataset[Any]):
             view = copy.copy(self)
             view._numbers = self._numbers[chosen]
             return view
-        return self._selection.item(*self._sample(at))
+        key, shard, files = self._sample(at)
+        return self._selection.item(key, shard, _read_together(files))
 
     def __contains__(self, name: str) -> bool:
         return bool(np.isin(self._catalog.called(name), self._numbers).any())
