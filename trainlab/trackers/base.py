@@ -4,6 +4,7 @@
 __all__ = ['Preview', 'Histogram', 'Row', 'TrackedRun', 'Saved', 'Tracker']
 
 # %% ../../nbs/trackers/base.ipynb #b0086da1
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from ..errors import TrainlabError
+from ..store.files import publish
 
 # %% ../../nbs/trackers/base.ipynb #e5087a79
 class Preview(NamedTuple):
@@ -45,6 +47,7 @@ class Row:
     previews: dict[str, Preview] = field(default_factory=dict)
     histograms: dict[str, Histogram] = field(default_factory=dict)
     tables: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
+    ends_epoch: bool = False
     number: int = 0  # how many rows the tracker was given before this one
 
 # %% ../../nbs/trackers/base.ipynb #dc7bbfa3
@@ -58,6 +61,16 @@ class TrackedRun:
     options: dict[str, Any]  # under dotted keys, without secrets
     home: Path  # a folder of the tracker's own, inside the run's
     say: Callable[[str], object] = print  # a line for the user
+
+    @property
+    def notes(self) -> dict[str, Any]:
+        """What the tracker noted in earlier sessions, such as the run's name on its server."""
+        file = self.home / "notes.json"
+        return json.loads(file.read_bytes()) if file.exists() else {}
+
+    def note(self, **notes: Any) -> None:
+        """Add to `notes`."""
+        publish(self.home / "notes.json", json.dumps(self.notes | notes).encode())
 
 
 class Saved(NamedTuple):
@@ -83,6 +96,7 @@ class Tracker:
     incidents: ClassVar[bool] = False  # whether rows hold the table of incidents
     suspects: ClassVar[int] = 0  # the length of the table of suspects
     checkpoints: ClassVar[bool] = False  # whether `checkpoint` is called
+    checkpoint_minutes: ClassVar[float] = 5.0  # at most this often, and at the end
     own_process: ClassVar[bool] = False  # run in a process and not a thread; the class must then be importable
     buffers: ClassVar[bool] = False  # a row counts as delivered only once `close` has returned
     needs: ClassVar[tuple[str, str] | None] = None  # a module, and the extra that brings it
@@ -101,7 +115,7 @@ class Tracker:
         self.metrics = [self.metrics] if isinstance(self.metrics, str) else [*map(str, self.metrics)]
 
     def destination(self, run: TrackedRun) -> str:
-        """Where rows would go now. If that has changed, it is opened even when there is nothing new."""
+        """The place that rows would go to now, if `open` can tell what it holds. It is opened when that changes."""
         return ""
 
     def open(self, run: TrackedRun) -> int | None:

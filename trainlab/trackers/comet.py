@@ -4,11 +4,107 @@
 __all__ = ['Comet']
 
 # %% ../../nbs/trackers/comet.ipynb #c3eb9d99
+import os
+import shlex
+import shutil
+import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
-from .base import Tracker
+from ..errors import TrainlabError
+from .base import Row, TrackedRun, Tracker
 
-# %% ../../nbs/trackers/comet.ipynb #a8a78e4f
+# %% ../../nbs/trackers/comet.ipynb #2da913d8
+_PRIVATE = {
+    "COMET_DISABLE_AUTO_LOGGING": "1",
+    "COMET_ERROR_TRACKING_ENABLE": "false",
+    "COMET_INTERNAL_REPORTING": "false",
+    "COMET_DISABLE_ANNOUNCEMENT": "true",
+}
+_NOT_LOGGED = (
+    "log_code",
+    "log_graph",
+    "parse_args",
+    "log_git_metadata",
+    "log_git_patch",
+    "log_env_details",
+    "auto_log_co2",
+)
+
+# %% ../../nbs/trackers/comet.ipynb #a443058d
 @dataclass(kw_only=True, eq=False)
 class Comet(Tracker):
-    """The options of Comet."""
+    """Sends a run to Comet. The key comes from `COMET_API_KEY` or `comet login`; without one it is offline."""
+
+    project: str | None = None
+    workspace: str | None = None
+    name: str | None = None  # by default the run folder's
+    tags: Sequence[str] = ()
+    offline: bool = False
+
+    own_process, buffers, needs = True, True, ("comet_ml", "comet")
+
+    def check(self) -> None:
+        super().check()
+        self.tags = [self.tags] if isinstance(self.tags, str) else [*map(str, self.tags)]
+
+    def destination(self, run: TrackedRun) -> str:
+        os.environ.update(_PRIVATE | os.environ)
+        import comet_ml
+
+        config = comet_ml.get_config()
+        self._online = bool(config["comet.api_key"]) and not self.offline and config["comet.start.online"] is not False
+        return "online" * self._online
+
+    def open(self, run: TrackedRun) -> int | None:
+        import comet_ml
+
+        self._run, self._archives, self._rows = run, tempfile.mkdtemp(), run.notes.get("rows_online", 0)
+        config = comet_ml.ExperimentConfig(
+            **dict.fromkeys(_NOT_LOGGED, False),  # type: ignore[arg-type]
+            auto_output_logging="false",
+            display_summary_level=0,
+            offline_directory=self._archives,
+            name=self.name or run.name,
+            tags=list(self.tags),
+        )
+        self._experiment = comet_ml.start(
+            workspace=self.workspace,
+            project_name=self.project,
+            experiment_key=run.id,
+            mode="get_or_create",
+            online=self._online,
+            experiment_config=config,
+        )
+        if not self._experiment.alive:
+            raise TrainlabError("Comet's server could not be reached, or refused the key.")
+        self._experiment.log_parameters(run.options)
+        if self._online:
+            run.say(f"Comet: {self._experiment.url}")
+            return self._rows
+        run.say(f"Comet is offline. To upload: comet login, then trainlab sync {shlex.quote(str(run.path))}")
+        return None
+
+    def log(self, row: Row) -> None:
+        self._experiment.log_metrics(row.scalars, step=row.step, epoch=row.epoch)
+        for name, (kind, file, caption) in row.previews.items():
+            about = {"step": row.step, "metadata": {"caption": caption}}
+            if kind == "audio":
+                self._experiment.log_audio(str(file), file_name=name + file.suffix, **about)  # type: ignore[arg-type]
+            elif kind == "image":
+                self._experiment.log_image(str(file), name=name, **about)  # type: ignore[arg-type]
+        if row.ends_epoch:
+            self._experiment.log_epoch_end(row.epoch, step=row.step)
+        self._rows = row.number + 1
+
+    def close(self, status: str) -> None:
+        flushed = self._experiment.flush()
+        self._experiment.end()
+        archives = list(Path(self._archives).glob("*.zip"))
+        if not flushed or (self._online and archives):  # what it falls back on when the connection is lost
+            raise TrainlabError("Not everything reached Comet.")
+        if self._online:
+            self._run.note(rows_online=self._rows)
+        for archive in archives:
+            shutil.move(archive, self._run.home)

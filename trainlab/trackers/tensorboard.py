@@ -4,11 +4,112 @@
 __all__ = ['TensorBoard']
 
 # %% ../../nbs/trackers/tensorboard.ipynb #b0484ce4
+import os
+import textwrap
+import time
+from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
 
-from .base import Tracker
+import yaml
 
-# %% ../../nbs/trackers/tensorboard.ipynb #1a4c52f8
+from .base import Row, TrackedRun, Tracker
+
+# %% ../../nbs/trackers/tensorboard.ipynb #82e0ae10
+def _text(tag: str, text: str) -> Any:
+    from tensorboard.plugins.text.summary_v2 import text_pb
+
+    return text_pb(tag, textwrap.indent(text, "    ")).value[0]
+
+
+def _values(row: Row) -> Iterator[Any]:
+    import soundfile
+    from PIL import Image
+    from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
+
+    for name, value in row.scalars.items():
+        yield Summary.Value(tag=name, simple_value=value)
+    for name, (kind, file, caption) in row.previews.items():
+        if kind == "audio":
+            sound = soundfile.info(file)
+            form = {"sample_rate": sound.samplerate, "num_channels": sound.channels, "length_frames": sound.frames}
+            audio = Summary.Audio(encoded_audio_string=file.read_bytes(), content_type="audio/wav", **form)
+            yield Summary.Value(tag=name, audio=audio)
+        elif kind == "image":
+            with Image.open(file) as image:
+                size = {"width": image.width, "height": image.height, "colorspace": len(image.getbands())}
+            yield Summary.Value(tag=name, image=Summary.Image(encoded_image_string=file.read_bytes(), **size))
+            yield from [_text(f"{name}/caption", caption)] if caption else []
+    for name, one in row.histograms.items():
+        bins = {"bucket_limit": one.edges[1:], "bucket": one.counts, "num": sum(one.counts)}
+        yield Summary.Value(tag=name, histo=HistogramProto(min=one.low, max=one.high, **bins))
+
+# %% ../../nbs/trackers/tensorboard.ipynb #9e90a74a
 @dataclass(kw_only=True, eq=False)
 class TensorBoard(Tracker):
-    """The options of TensorBoard."""
+    """Writes event files to `trackers/tensorboard` in the run folder, or to a folder of the run's own in `logdir`."""
+
+    logdir: str | None = None
+    histograms_every: Any = "500 steps"  # type: ignore[misc]
+
+    own_process, buffers, needs = True, True, ("tensorboard", "tensorboard")
+
+    def check(self) -> None:
+        super().check()
+        self.logdir = self.logdir and os.path.abspath(os.path.expanduser(self.logdir))
+
+    def destination(self, run: TrackedRun) -> str:
+        return str(Path(self.logdir, f"{run.name}-{run.id[:6]}") if self.logdir else run.home)
+
+    def open(self, run: TrackedRun) -> int | None:
+        self._folder, self._options = Path(self.destination(run)), run.options
+        self._file: IO[bytes] | None = None
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._run = run
+        if [file.name for file in self._files()] == run.notes.get("files"):
+            return None
+        self.clear()  # these are not the files that were written last
+        return 0
+
+    def _files(self) -> list[Path]:
+        return sorted(self._folder.glob("events.out.tfevents.*.trainlab"))
+
+    def log(self, row: Row) -> None:
+        if self._file is None:
+            self._begin(row.step)
+        self._write(step=row.step, summary={"value": list(_values(row))})
+
+    def _begin(self, step: int) -> None:
+        from tensorboard.plugins.hparams.summary_v2 import hparams_pb
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        fresh, (seconds, rest) = not self._files(), divmod(time.time_ns(), 10**9)
+        self._file = (self._folder / f"events.out.tfevents.{seconds}.{rest:09d}.trainlab").open("xb")
+        self._records = RecordWriter(self._file)
+        self._write(file_version="brain.Event:2")
+        if fresh:
+            self._write(step=0, session_log={"status": "START"})
+        plain = {key: one if isinstance(one, int | float) else str(one) for key, one in self._options.items()}
+        text = _text("options", yaml.safe_dump(self._options, sort_keys=False, allow_unicode=True))
+        self._write(step=step, summary={"value": [text, *hparams_pb(plain, self._run.id).value]})
+
+    def _write(self, **event: Any) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+
+        self._records.write(Event(wall_time=time.time(), **event).SerializeToString())
+
+    def flush(self) -> None:
+        if self._file:
+            self._file.flush()
+
+    def clear(self) -> None:
+        self.close("running")
+        for file in self._files():
+            file.unlink()
+
+    def close(self, status: str) -> None:
+        if self._file:
+            self._file.close()
+        self._file = None
+        self._run.note(files=[file.name for file in self._files()])
