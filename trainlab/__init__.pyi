@@ -25,6 +25,7 @@ from .loop.plugins import Plugin as Plugin
 from .loop.results import Result as Result
 from .loop.schedules import Schedule as Schedule
 from .loop.schedules import warmup_cosine as warmup_cosine
+from .loop.team import rank as rank
 from .loop.triggers import epochs as epochs
 from .loop.triggers import minutes as minutes
 from .loop.triggers import steps as steps

@@ -19,22 +19,27 @@ _Config = Annotated[str | None, typer.Option(metavar="FILE_OR_PRESET", help="A Y
 
 
 def _fit(recipe: Any, trainer: Any) -> None:
+    from trainlab.loop.team import rank
+
     if not trainer.setup.goal:
         raise TrainlabError("Say how long to train: add steps=…, epochs=… or minutes=… to the command.")
     config, last = (
         trainer.setup.config,
         trainer.setup.goal.total_steps(trainer.parts.source and trainer.parts.source.steps_per_epoch),
     )
-    if (schedule := config.get("scheduler", {})).get("name") == "cosine" and (last or 0) > schedule["steps"]:
+    schedule = config.get("scheduler", {})
+    if schedule.get("name") == "cosine" and (last or 0) > schedule["steps"] and not rank():
         print(f"The learning rate stays at its lowest from step {schedule['steps']} on. scheduler.steps changes that.")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Training stopped and saved")
         run = trainer.fit()
+    if rank():  # the leader speaks for all, and gives the job's exit status
+        return
     if trainer.driver.halted:
         raise TrainlabError(f"Training stopped and saved at step {run.step}. {trainer.driver.halted}")
     if run.status != "finished":
         print(f"Or carry on with: trainlab resume {run.path}")
-        raise typer.Exit(130 if trainer.driver.interrupted() else 0)
+        raise typer.Exit(130 if trainer.driver.interrupted else 0)
     if closing_words := recipe.finish(trainer, run):
         print(f"\n{closing_words}")
 

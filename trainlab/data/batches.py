@@ -25,6 +25,12 @@ class Batch:
     indexes: list[int]
     part: int = 0
     given_names: list[str] | None = None
+    rank: int = 0  # whose share it is
+
+    @property
+    def place(self) -> int | tuple[int, int]:
+        """What tells it from the step's other batches."""
+        return (self.part, self.rank) if self.rank else self.part
 
     @property
     def names(self) -> list[str]:
@@ -52,6 +58,12 @@ class Loaded:
     failures: list[Failure] = field(default_factory=list)
     rows: Sequence[Sequence[int]] | None = None  # which rows of each of the request's parts were asked for, if not all
     windows: list[list[Batch]] | None = None  # the batches cut in time, once they have been
+
+    def pin_memory(self) -> "Loaded":
+        """Called by a `DataLoader`, on a thread of its own, for batches that are bound for a GPU."""
+        for batch in self.batches:
+            batch.data = map_leaves(lambda leaf: leaf.pin_memory() if _pinnable(leaf) else leaf, batch.data)
+        return self
 
     def rows_without(self, indexes: Collection[int]) -> list[list[int]]:
         """Its rows, less those of the samples at `indexes`."""
@@ -121,9 +133,19 @@ def map_leaves(function: Callable[[Any], Any], data: Any) -> Any:
     return function(data)
 
 
+def _pinnable(leaf: Any) -> bool:
+    return isinstance(leaf, torch.Tensor) and leaf.is_cpu and leaf.layout == torch.strided
+
+
 def to_device(data: Any, device: torch.device) -> Any:
-    """`data` with its tensors on `device`."""
-    return map_leaves(lambda leaf: leaf.to(device) if hasattr(leaf, "to") else leaf, data)
+    """`data` with its tensors on `device`. They reach a CUDA device from pinned memory, while the host goes on."""
+
+    def moved(leaf: Any) -> Any:
+        if device.type == "cuda" and _pinnable(leaf):
+            return leaf.contiguous().pin_memory().to(device, non_blocking=True)
+        return leaf.to(device) if hasattr(leaf, "to") else leaf
+
+    return map_leaves(moved, data)
 
 
 def detached(data: Any) -> Any:

@@ -14,9 +14,10 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, default_convert
 
 from .batches import Batch, Failure, Loaded, map_leaves, sample_name
-from .loading import collated, tell_epoch, torch_threads
+from .loading import collated, seed_collate, tell_epoch, torch_threads
 from .order import Cursor, Request
 from .seeds import seed_at
+from .shares import WHOLE, Share
 from ..errors import TrainlabError
 
 # %% ../../nbs/data/streams.ipynb #c45e40f5
@@ -133,14 +134,13 @@ class Stream:
             yield _Read(epoch, offset, parts, not following, held=held)
             offset = edges[-1]
 
-    def load(self, request: Request, rows: Sequence[Sequence[int]] | None = None) -> Loaded:
+    def load(self, request: Request, rows: Sequence[Sequence[int]] | None = None, share: Share = WHOLE) -> Loaded:
         """The batches of one of this stream's requests, or only the given `rows` of each, which may repeat."""
         assert isinstance(request, _Read)
         loaded = Loaded(request, [], rows=rows)
-        for part, (positions, held) in enumerate(zip(request.parts, request.held, strict=True)):
-            chosen = list(range(len(positions)) if rows is None else rows[part])
-            if not (kept := [positions[row] for row in chosen]):
-                continue
+        for part, rank, own in share.split(request, rows):
+            positions, held, chosen = request.parts[part], request.held[part], list(own)
+            kept = [positions[row] for row in chosen]
             if self.batch_size is None:
                 data = held if kept == positions else _keep_rows(held, chosen, len(positions))
                 names = [*map(str, data.get("path", data.get("__key__", [])))] if isinstance(data, Mapping) else []
@@ -148,18 +148,21 @@ class Stream:
                 if not (made := list(self._items(loaded, [(positions[row], held[row]) for row in chosen]))):
                     continue
                 kept, names, items = map(list, zip(*made, strict=True))
-                seed_at(self.seed, "collate", request.epoch, request.offset, part)
+                seed_collate(self.seed, request, part, rank)
                 data = collated(self.collate_fn, items, names)
-            loaded.batches.append(Batch(data, kept, part, names))
+            loaded.batches.append(Batch(data, kept, part, names, rank))
         return loaded
 
-    def stream(self, cursor: Cursor, epochs: int | None = None) -> Generator[Loaded, None, None]:
-        """Everything from `cursor` on, for `epochs` epochs or for ever."""
+    def stream(self, cursor: Cursor, epochs: int | None = None, share: Share = WHOLE) -> Generator[Loaded, None, None]:
+        """Everything from `cursor` on, for `epochs` epochs or for ever. Every rank reads all, and loads its share."""
+        yield from (self.load(request, None, share) for request in share.requests(self._from(cursor, epochs)))
+
+    def _from(self, cursor: Cursor, epochs: int | None) -> Iterator[_Read]:
         for epoch in itertools.islice(itertools.count(cursor.epoch), epochs):
             request = None
             for request in self._requests(epoch):
                 if epoch > cursor.epoch or request.offset >= cursor.offset:
-                    yield self.load(request)
+                    yield request
             if request is None:
                 raise TrainlabError(
                     f"{type(self.dataset).__name__} gave no batch in epoch {epoch + 1}. It is empty, smaller than "

@@ -6,6 +6,7 @@ __all__ = ['Ledger', 'Responder', 'Guardian']
 # %% ../../nbs/hunt/guard.ipynb #41657a23
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 
 from ..data.batches import Failure, Loaded, tensors_in
 from ..data.loading import Loader
@@ -64,7 +65,9 @@ class Ledger(Plugin):
         self.incidents += 1
         limit = 1e6 * self.guard.max_stored_mb
         room, done = min(limit / 4, limit - self.stored), f"{done} See run.incident({self.incidents})."
-        message, size = record(loop.training, self.incidents, finding, action, done, loop.carries, room)
+        message, size = loop.training.team.lead(
+            "an incident", lambda: record(loop.training, self.incidents, finding, action, done, loop.carries, room)
+        )
         self.stored, self._said = self.stored + size, self._said + 1
         if say and self._said <= 20:
             loop.training.say(message + (" Later incidents are only recorded." if self._said == 20 else ""))
@@ -81,7 +84,10 @@ class Responder(Ledger):
         if found.verdict == MODEL:
             self.health.doubt()
         if policy == "rollback":
-            if self.rollbacks < self.guard.max_rollbacks and (healthy := self.health.last_healthy(training)):
+            healthy = self.rollbacks < self.guard.max_rollbacks and training.team.lead(
+                "a rollback", lambda: self.health.last_healthy(training), lambda last: last and (last[0], {})
+            )
+            if healthy:
                 self.rollbacks += 1
                 change = (
                     f"without {some(blamed, 3)}" if blamed else f"with the learning rate times {self.guard.lr_factor:g}"
@@ -150,17 +156,22 @@ class Guardian(Responder):
         return step
 
     def _reload(self, loop: Loop, loaded: Loaded) -> bool:
-        failures, again = loaded.failures, loop.source.load(loaded.request, loaded.rows)
+        failures, again = loaded.failures, loop.supply.load(loaded.request, loaded.rows)
         for failure in (*failures, *again.failures):
             if failure.out_of_memory:
                 raise MemoryError(f"Out of memory while loading {failure.name}.\n{failure.traceback}")
         vars(loaded).update(vars(again))
         for failure in failures:
             if failure.index not in {other.index for other in again.failures}:
-                self._record(loop, _load_finding([failure], loaded, NOT_REPRODUCIBLE), "redone", "It was used.")
+                self._record(
+                    loop,
+                    _load_finding([failure], loop.supply.whole(loaded), NOT_REPRODUCIBLE),
+                    "redone",
+                    "It was used.",
+                )
         if not again.failures:
             return True
-        finding, policy = _load_finding(again.failures, loaded, DATA), self.guard.on_bad
+        finding, policy = _load_finding(again.failures, loop.supply.whole(loaded), DATA), self.guard.on_bad
         if not (loaded.batches or self.health.vitals) and len(again.failures) > 1:
             policy = "raise"  # nothing has ever loaded, so this is a bug in the dataset
         return self.respond(loop, loaded, finding, "drop" if policy == "rollback" else policy) == "redo"
@@ -207,19 +218,20 @@ class Guardian(Responder):
         self.budget_from = max(self.budget_from, training.step - 400) + 20
         return True
 
+    def _diagnose(self, bench: Bench, symptom: Symptom, blame_samples: bool = True) -> Diagnosis:
+        training = bench.loop.training
+        return training.team.lead(
+            "a diagnosis",
+            lambda: diagnose(bench, symptom, lambda: self.health.earlier(training), blame_samples),
+            lambda found: replace(found, outcome=Outcome()),
+        )
+
     def _look_into(self, loop: Loop, loaded: Loaded, phase: Phase, sign: Sign) -> str:
         training, lasting = loop.training, sign.symptom.finite and "spike" not in sign.kind
-        found = diagnose(
-            Bench(loop, loaded, phase.index), sign.symptom, lambda: self.health.earlier(training), not lasting
-        )
-        finding = Finding(
-            sign.kind,
-            sign.what,
-            found,
-            loop.window(loaded),
-            [loaded.names[index] for index in found.culprits],
-            phase.index,
-        )
+        bench = Bench(loop, loaded, phase.index)
+        found = self._diagnose(bench, sign.symptom, not lasting)
+        names = [loaded.names[index] for index in found.culprits]
+        finding = Finding(sign.kind, sign.what, found, loop.window(bench.loaded), names, phase.index)
         if lasting:
             self.health.of(phase).due, policy = None, self.guard.on_divergence
         elif sign.symptom.finite:
@@ -238,14 +250,17 @@ class Guardian(Responder):
         return fate
 
     def _excuse(self, loop: Loop, loaded: Loaded, error: Exception) -> str:
-        if out_of_memory(error) or isinstance(error, TrainlabError):
+        team = loop.training.team
+        if out_of_memory(error) or isinstance(error, TrainlabError) or not team.shares(error):
             return ""
         bench = Bench(loop, loaded)
-        if unsound := unsound_inputs(bench):
-            found = diagnose(bench, Symptom(), lambda: self.health.earlier(loop.training))
+        if unsound := team.lead("a step that raised", lambda: unsound_inputs(bench)):
+            found = self._diagnose(bench, Symptom())
             if found.verdict == DATA and found.culprits and {*found.culprits} <= unsound:
                 names = [loaded.names[index] for index in found.culprits]
-                finding = Finding("non-finite input", f"the step raised '{error}'", found, loop.window(loaded), names)
+                finding = Finding(
+                    "non-finite input", f"the step raised '{error}'", found, loop.window(bench.loaded), names
+                )
                 return self.respond(loop, loaded, finding, self.guard.on_bad)
         leftover = loaded.rows is not None or (loaded.request.last and loaded.request.offset > 0)
         lone = leftover and any(len(batch.indexes) == 1 for batch in loaded.batches)
@@ -253,8 +268,9 @@ class Guardian(Responder):
 
 
 def _undo_writes(loop: Loop, loaded: Loaded) -> None:
-    if any(tensor._version for batch in loaded.batches for tensor in tensors_in(batch.data)):
-        vars(loaded).update(vars(loop.source.load(loaded.request, loaded.rows)))
+    written = any(tensor._version for batch in loaded.batches for tensor in tensors_in(batch.data))
+    if any(loop.training.team.exchange("a rejected step", written)):
+        vars(loaded).update(vars(loop.supply.load(loaded.request, loaded.rows)))
 
 
 def _load_finding(failures: list[Failure], loaded: Loaded, verdict: str) -> Finding:

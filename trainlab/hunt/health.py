@@ -15,6 +15,7 @@ from ..errors import TrainlabError
 from .diagnosis import Symptom
 from .replay import with_weights
 from .signs import Collapse, Divergence, Series
+from ..loop.measures import spread_of
 from ..loop.plugins import Plugin, Training
 from ..loop.step import Phase, Step
 from ..loop.triggers import Alarm, Every, as_triggers, steps
@@ -54,8 +55,8 @@ class Vitals:
                 f"the loss has stayed high, at about {self.loss.level:.3g} after a best of {self.divergence.best:.3g}"
             )
             return Sign("divergence", what, Symptom("loss", self.divergence.limit))
-        if self.due == "collapse" and self.collapse.is_flat(phase.results[0].output, phase.results[0].target):
-            flat = Symptom(test=lambda outcome: self.collapse.is_flat(outcome.output, outcome.target))
+        if self.due == "collapse" and phase.spread and self.collapse.is_flat(phase.spread):
+            flat = Symptom(test=lambda outcome: self.collapse.is_flat(spread_of(outcome.output, outcome.target)))
             return Sign("collapsed output", "the output has collapsed, and hardly depends on the input", flat)
         if gross := self._gross(phase):
             return gross
@@ -75,8 +76,8 @@ class Vitals:
         """One sample that dwarfs its batch-mates. This needs no history, so frequent faults cannot hide in it."""
         if self.loss.count > 6 and abs(phase.loss) < 9 * min(map(abs, self.loss.recent[-9:])):
             return None
-        values = [value for result in phase.results if result.loss for value in result.loss.values.reshape(-1).tolist()]
-        if len(values) < 4 or phase.results[0].loss.summed:
+        values = [value for _, own in phase.samples for value in own]
+        if len(values) < 4 or phase.summed:
             return None
         middle = abs(statistics.median_low(values))
         self.typical = self.typical or middle
@@ -93,14 +94,14 @@ class Vitals:
 
     def add(self, phase: Phase) -> None:
         """Take a phase's numbers."""
-        result, self.statistics = phase.results[0], phase.statistics
+        self.statistics = phase.statistics
         self.start = phase.loss if self.start is None else self.start
         self.loss.add(phase.loss)
         self.gradient.add(phase.grad_norm)
         # The losses of several phases, as in a GAN, rise and fall against each other.
         if self.divergence.add(self.loss, floor=10 * max(abs(self.start), 1) if phase.name else -math.inf):
             self.due = "divergence"
-        if self.loss.count % Collapse.EVERY == 0 and self.collapse.add(result.output, result.target):
+        if phase.spread and self.collapse.add(phase.spread):
             self.due = "collapse"
 
     @property

@@ -96,7 +96,7 @@ class Quarantine(Plugin):
                 self.dropped_from_batch = []
         if (self.held or self.exclude) and not loop.training.cursor.window:
             before = loaded.names
-            vars(loaded).update(vars(without_names(loop.source, loaded, lambda name: self.leaves_out("train", name))))
+            vars(loaded).update(vars(without_names(loop.supply, loaded, lambda name: self.leaves_out("train", name))))
             if loop.windows:
                 self.dropped_from_batch = sorted(before.keys() - loaded.names.keys())
 
@@ -143,6 +143,6 @@ class Quarantine(Plugin):
 def drop(loop: Loop, loaded: Loaded, indexes: Iterable[int], keep_carries: bool = False) -> None:
     """Take samples out of `loaded`. State that was carried for the whole batch no longer fits, and starts afresh."""
     if gone := {*indexes} & loaded.names.keys():
-        vars(loaded).update(vars(loop.source.load(loaded.request, loaded.rows_without(gone))))
+        vars(loaded).update(vars(loop.supply.load(loaded.request, loaded.rows_without(gone))))
         if not keep_carries:
             loop.training.carries = {}

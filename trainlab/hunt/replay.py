@@ -23,6 +23,7 @@ from ..loop.core import Loop
 from ..loop.logs import Logged
 from ..loop.plugins import uncompiled
 from ..loop.step import Phase, Stepper
+from ..loop.team import ALONE
 from ..loop.timing import Stopwatch
 
 # %% ../../nbs/hunt/replay.ipynb #ecce5042
@@ -84,7 +85,7 @@ def replay(
 
     batches = [replace(batch, data=cloned(batch.data)) for batch in batches]  # a model may write into its input
     again = copy.copy(stepper)
-    again.step_fn, again.watch, error = step_fn, Stopwatch(), None
+    again.step_fn, again.watch, again.team, again.compiled, error = step_fn, Stopwatch(), ALONE, None, None
     stepper.buffers.save()
     try:
         traced = tracing(stepper.model, [batch.data for batch in batches]) if trace else nullcontext()
@@ -122,10 +123,10 @@ def with_weights(model: nn.Module, weights: Mapping[str, Any]) -> Iterator[None]
 
 # %% ../../nbs/hunt/replay.ipynb #840bdfeb
 class Bench:
-    """Experiments on the step that `loop` is about to take with `loaded`."""
+    """Experiments on the step that `loop` is about to take with `loaded`. They compute every rank's share here."""
 
     def __init__(self, loop: Loop, loaded: Loaded, phase: int | None = None) -> None:
-        self.loop, self.loaded, self.phase = loop, loaded, phase
+        self.loop, self.loaded, self.phase = loop, loop.supply.whole(loaded), phase
         self.indexes = list(dict.fromkeys(index for batch in loop.window(loaded) for index in batch.indexes))
 
     def _run(self, loaded: Loaded, carries: Any, trace: bool = False) -> Outcome:
@@ -136,7 +137,7 @@ class Bench:
 
     def _rows(self, rows: list[list[int]], trace: bool = False) -> Outcome:
         fresh: Any = None if self.loop.carries is None else {}  # carried state has a row for every sample
-        return self._run(self.loop.source.load(self.loaded.request, rows), fresh, trace)
+        return self._run(self.loop.supply.load_all(self.loaded.request, rows), fresh, trace)
 
     def whole(self, trace: bool = False) -> Outcome:
         """The step as it was."""
@@ -171,6 +172,6 @@ class Bench:
             rest = ((other.request, other.rows_without({*self.indexes})) for other in candidates)
             enough = min(len(self.indexes), max(2, len(self.indexes) // 4))
             for other, rows in islice((pair for pair in rest if sum(map(len, pair[1])) >= enough), count):
-                outcome = self._run(source.load(other, rows), None if self.loop.carries is None else {})
+                outcome = self._run(self.loop.supply.load_all(other, rows), None if self.loop.carries is None else {})
                 if outcome.error is None:
                     yield outcome

@@ -7,18 +7,19 @@ __all__ = ['Rollback', 'plain_transaction', 'Loop']
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
+from typing import Any
 
 from ..data.batches import Batch, Loaded
 from ..data.order import Cursor
-from ..data.seeds import seed_at
 from ..data.sources import Source
 from ..errors import TrainlabError
-from .evaluation import Evaluator, Windows, cut
+from .evaluation import Evaluator, Windows
 from .modes import evaluating
 from .plugins import Training
 from .scores import Scores
 from .step import Step, Stepper
-from .triggers import Alarm
+from .supply import Supply
+from .triggers import Alarm, Trigger
 from ..store.checkpoints import Checkpoint
 
 # %% ../../nbs/loop/core.ipynb #3aa1891b
@@ -54,10 +55,13 @@ class Loop:
     preview_every: Alarm | None = None  # None: with each validation
     transact: Callable[["Loop", Loaded], Step | None] = plain_transaction
 
+    def __post_init__(self) -> None:
+        self.supply = Supply(self.source, self.windows, self.training.seed, self.training.team)
+
     def steps(self) -> Generator[Step | None, None, None]:
         """Train from where the cursor stands, for ever. At each yield the state is whole, and may be saved."""
         training = self.training
-        with closing(self.source.stream(training.cursor)) as stream:
+        with closing(self.supply.stream(training.cursor)) as stream:
             for loaded in stream:
                 training.watch.lap("loading")
                 while True:
@@ -72,7 +76,7 @@ class Loop:
 
     def _advance(self, loaded: Loaded) -> None:
         training, window = self.training, self.training.cursor.window + 1
-        if self.windows is not None and window < len(self._cut(loaded)):
+        if self.windows is not None and window < len(self.supply.cut(loaded)):
             training.cursor = Cursor(loaded.request.epoch, loaded.request.offset, window)
         else:
             training.cursor, training.carries = loaded.request.after, {}
@@ -84,38 +88,38 @@ class Loop:
 
     def _routine(self) -> None:
         training, now = self.training, (self.training.step, self.training.ended_epoch)
-        if validation := self.validators and self.validate_every.rings(*now):
+        if validation := self.validators and self._rings(self.validate_every):
             self.validate(steers=not validation.timed)
-        if self.testers and self.test_every.rings(*now):
+        if self.testers and self._rings(self.test_every):
             self.test()
         if training.ended_epoch:
             training.tell("on_epoch")
         if validation if self.preview_every is None else self.preview_every.rings(*now):
             self.preview()
 
+    def _rings(self, alarm: Alarm) -> Trigger | None:
+        training = self.training
+        if training.team.size > 1 and any(trigger.timed for trigger in alarm.triggers):
+            return training.team.lead("the clock", lambda: alarm.rings(training.step, training.ended_epoch))
+        return alarm.rings(training.step, training.ended_epoch)
+
     @property
-    def carries(self) -> dict[int, object] | None:
+    def carries(self) -> dict[Any, Any] | None:
         """The state carried between windows, if there are windows."""
         return None if self.windows is None else self.training.carries
-
-    def _cut(self, loaded: Loaded) -> list[list[Batch]]:
-        if loaded.windows is None:
-            seed_at(self.training.seed, "windows", loaded.request.epoch, loaded.request.offset)
-            loaded.windows = cut(loaded.batches, self.windows)
-        return loaded.windows
 
     def window(self, loaded: Loaded) -> list[Batch]:
         """The batches of the next step."""
         if self.windows is None:
             return loaded.batches
-        return next(iter(self._cut(loaded)[self.training.cursor.window :]), [])
+        return next(iter(self.supply.cut(loaded)[self.training.cursor.window :]), [])
 
     def evaluate(self, evaluators: Sequence[Evaluator]) -> Scores:
         """Score the model, and record the scores and whatever was left out of them."""
         training, scores = self.training, Scores()
         with training.averaged():
             for evaluator in evaluators:
-                evaluator.score(training.model, scores)
+                evaluator.score(training.model, scores, team=training.team)
         training.record(scores)
         for problem in scores.problems if training.writer else ():
             training.writer.add("problems", *problem)  # type: ignore[union-attr]
@@ -138,5 +142,6 @@ class Loop:
     def preview(self) -> None:
         """Have the plugins write their previews."""
         self.training.previewed_at = self.training.step
-        with self.training.averaged(), evaluating(self.training.model):
-            self.training.tell("on_preview")
+        if self.training.team.leads:
+            with self.training.averaged(), evaluating(self.training.model):
+                self.training.tell("on_preview")

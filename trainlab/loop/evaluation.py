@@ -8,7 +8,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import islice, zip_longest
 from typing import Any, Protocol
 
 import torch
@@ -17,6 +17,7 @@ from torch import nn
 from ..data.batches import Batch, Loaded, to_device, unsound_in
 from ..data.order import Cursor
 from ..data.seeds import seed_at
+from ..data.shares import WHOLE, Share
 from ..data.sources import Source, without_names
 from ..errors import TrainlabError
 from .logs import Logged, listening
@@ -24,6 +25,7 @@ from .losses import Loss, as_loss
 from .modes import evaluating
 from .results import Result, as_result
 from .scores import Problem, Scores
+from .team import ALONE, Team
 
 # %% ../../nbs/loop/evaluation.ipynb #44702d98
 Windows = Callable[[Any], Iterable[Any]]
@@ -52,6 +54,30 @@ class Scorer(Protocol):
 
     def finish(self) -> None:
         """Add whatever is still owed."""
+
+# %% ../../nbs/loop/evaluation.ipynb #83fc7b5d
+class _Kept:
+    def __init__(self) -> None:
+        self.batches: list[Any] = []
+
+    def begin(self, scores: Scores, prefix: str) -> None:
+        pass
+
+    def update(self, output: Any, target: Any, samples: Sequence[str]) -> None:
+        self.batches.append((*to_device((output, target), torch.device("cpu")), samples))
+
+    def finish(self) -> None:
+        pass
+
+
+def _scored(scorers: Sequence[Scorer], prefix: str, batches: Sequence[Any]) -> Scores:
+    scores = Scores()
+    for scorer in scorers:
+        scorer.begin(scores, prefix)
+        for batch in batches:
+            scorer.update(*batch)
+        scorer.finish()
+    return scores
 
 
 def _add_loss(scores: Scores, name: str, loss: Loss, samples: Sequence[str]) -> None:
@@ -88,11 +114,34 @@ class Evaluator:
                     given = replace(phases[-1], loss=losses)
                 yield batch, as_result(given)
 
-    def score(self, model: nn.Module, scores: Scores, batches: int | None = None) -> Scores:
+    def score(self, model: nn.Module, scores: Scores, batches: int | None = None, team: Team = ALONE) -> Scores:
         """Add the scores of `model` to `scores`, on the whole dataset or its first `batches` batches."""
+        logged = Logged()
+        if team.size == 1:
+            self._score_share(model, scores, logged, batches, WHOLE)
+        else:
+            self._score_together(model, scores, logged, team)
+        for name, mean in logged.means().items():
+            scores.setdefault(f"{self.prefix}/{name.removeprefix('train/').removeprefix('valid/')}", mean)
+        return scores
+
+    def _score_together(self, model: nn.Module, scores: Scores, logged: Logged, team: Team) -> None:
+        whole_set = [scorer for scorer in self.scorers if getattr(scorer, "whole_set", False)]
+        kept, own = _Kept(), Scores()
+        scorers = [*(scorer for scorer in self.scorers if scorer not in whole_set), *([kept] if whole_set else [])]
+        with team.raising():
+            replace(self, scorers=scorers)._score_share(model, own, logged, None, Share(team.size, team.rank, True))
+        heard = team.exchange("a validation", (own, logged.sums(), kept.batches))
+        for theirs, _, _ in heard:
+            scores.merge(theirs)
+        logged.adopt(sums for _, sums, _ in heard)
+        in_order = [batch for turn in zip_longest(*(batches for _, _, batches in heard)) for batch in turn if batch]
+        scores.merge(team.lead("the scores of a whole set", lambda: _scored(whole_set, self.prefix, in_order)))
+
+    def _score_share(self, model: nn.Module, scores: Scores, logged: Logged, batches: int | None, share: Share) -> None:
         for scorer in self.scorers:
             scorer.begin(scores, self.prefix)
-        with evaluating(model), Logged() as logged, closing(self.source.stream(Cursor(), epochs=1)) as stream:
+        with evaluating(model), logged, closing(self.source.stream(Cursor(), 1, share)) as stream:
             for loaded in islice(stream, batches):
                 if self.left_out:
                     loaded = without_names(self.source, loaded, functools.partial(self.left_out, self.prefix))
@@ -102,9 +151,6 @@ class Evaluator:
                     self._count(scores, batch, result)
             for scorer in self.scorers:
                 scorer.finish()
-        for name, mean in logged.means().items():
-            scores.setdefault(f"{self.prefix}/{name.removeprefix('train/').removeprefix('valid/')}", mean)
-        return scores
 
     def _isolated(self, model: nn.Module, loaded: Loaded, scores: Scores) -> list[tuple[Batch, Result]]:
         """The results of a batch, such that a sample with NaN in it neither raises nor takes its batch-mates along."""

@@ -4,7 +4,7 @@
 __all__ = ['listener', 'log', 'listening', 'Logged']
 
 # %% ../../nbs/loop/logs.ipynb #0f64e5fc
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -38,7 +38,7 @@ class Logged:
     def __init__(self, replaying: bool = False) -> None:
         self.weight, self.replaying = 1, replaying
         self.batch: Any = None
-        self._heard: dict[str, list[tuple[Any, int]]] = {}
+        self._heard: list[list[Any]] = []  # name, value, weight
 
     def __enter__(self) -> "Logged":
         self._token = listener.set(self._hear)
@@ -48,11 +48,29 @@ class Logged:
         listener.reset(self._token)
 
     def _hear(self, name: str, value: Any) -> None:
-        self._heard.setdefault(name, []).append((value, self.weight))
+        self._heard.append([name, value, self.weight])
+
+    def waiting(self) -> list[Any]:
+        """The values so far, some of which may be on a device."""
+        return [value for _, value, _ in self._heard]
+
+    def settle(self, numbers: Iterator[float]) -> None:
+        """Take those values as numbers."""
+        for row in self._heard:
+            row[1] = next(numbers)
+
+    def sums(self) -> list[list[Any]]:
+        """What another `Logged` can adopt."""
+        return [[name, float(value), weight] for name, value, weight in self._heard]
+
+    def adopt(self, each: Iterable[list[list[Any]]]) -> None:
+        """Hold what each rank logged, this one included."""
+        self._heard = [row for rows in each for row in rows]
 
     def means(self) -> dict[str, float]:
         """The weighted mean of each name."""
-        return {
-            name: sum(float(value) * weight for value, weight in heard) / sum(weight for _, weight in heard)
-            for name, heard in self._heard.items()
-        }
+        sums: dict[str, tuple[float, int]] = {}
+        for name, value, weight in self._heard:
+            total, count = sums.get(name, (0.0, 0))
+            sums[name] = total + float(value) * weight, count + weight
+        return {name: total / count for name, (total, count) in sums.items()}

@@ -20,6 +20,7 @@ from ..data.seeds import seed_at
 from ..errors import TrainlabError
 from .scores import Scores
 from .step import Step
+from .team import ALONE, Team
 from .timing import Stopwatch
 from ..store.checkpoints import Checkpoint
 from ..store.history import Position
@@ -89,7 +90,7 @@ class Standing:
     step: int = 0
     cursor: Cursor = Cursor()
     seconds: float = 0.0
-    carries: dict[int, Any] = field(default_factory=dict)
+    carries: dict[Any, Any] = field(default_factory=dict)  # by the place of their batch
     scores: dict[str, float] = field(default_factory=dict)  # the latest of each name, among those that may steer
     validated_at: int = -1
     tested_at: int = -1
@@ -135,7 +136,8 @@ class Training(Standing):
     seed: int = 0
     device: torch.device = torch.device("cpu")
     watch: Stopwatch = field(default_factory=Stopwatch)
-    writer: RunWriter | None = None
+    writer: RunWriter | None = None  # only the leader of a team has one
+    team: Team = ALONE
     say: Callable[[str], None] = print  # a line for the user and the log file
     example: Callable[[], Any] = tuple  # gives the arguments of one call of the model, to export it with
     averaged: Callable[[], AbstractContextManager[Any]] = nullcontext  # a block with the weights that are validated

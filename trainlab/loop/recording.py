@@ -24,9 +24,8 @@ class SampleRecorder(Plugin):
         self._named: dict[str, set[int]] = defaultdict(set)
 
     def on_step(self, training: Training, step: Step) -> None:
-        for batch, result in zip(step.phases[-1].batches, step.phases[-1].results, strict=True):
-            if result.loss.values.shape == (len(batch.indexes),):
-                self._add(training, "train", batch, result.loss.values.detach())
+        for batch, values in step.phases[-1].samples:
+            self._add(training, "train", batch, values)
 
     def on_validation(self, training: Training, scores: Scores) -> None:
         for role, batch, values in scores.losses:

@@ -62,6 +62,16 @@ class Scores(dict[str, float]):
         weight = float(weights[good].sum())
         self.add_mean(name, float((values[good] * weights[good]).sum()) / weight if weight else 0.0, weight)
 
+    def merge(self, other: "Scores") -> None:
+        """Count the samples of `other` too."""
+        self.update(other)
+        for name, (total, weight) in other._sums.items():
+            self.add_mean(name, total / (weight or 1), weight)
+        for name, batches in other.per_sample.items():
+            self.per_sample[name] += batches
+        self.problems += other.problems
+        self.losses += other.losses
+
     @property
     def left_out(self) -> dict[str, int]:
         """How many samples each mean leaves out, where it leaves out any."""

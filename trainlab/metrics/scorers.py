@@ -97,8 +97,13 @@ class _FunctionScorer(_Scorer):
 
 
 class _WholeSetScorer(_FunctionScorer):
+    whole_set = True
+
     def begin(self, scores: Scores, prefix: str) -> None:
         super().begin(scores, prefix)
+        for part in self.metric.modules() if isinstance(self.metric, torch.nn.Module) else ():
+            if hasattr(part, "distributed_available_fn"):  # or torchmetrics would wait for the other ranks
+                part.distributed_available_fn = bool  # type: ignore[assignment]
         self.metric.reset()
 
     def update(self, output: Any, target: Any, samples: Sequence[str]) -> None:
@@ -153,7 +158,7 @@ class ScoreTraining(Plugin):
         self.metrics, self.samples, self._alarm = metrics, samples, Alarm(every)
 
     def on_step(self, training: Training, step: Step) -> None:
-        if not (training.writer and self._alarm.rings(training.step, training.ended_epoch)):
+        if not (training.writer and step.phases[-1].results and self._alarm.rings(training.step, training.ended_epoch)):
             return
         result, names = step.phases[-1].results[0], step.phases[-1].batches[0].names[: self.samples]
         if result.output is None:

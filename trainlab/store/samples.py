@@ -16,25 +16,18 @@ from .history import History, Lineage
 
 # %% ../../nbs/store/samples.ipynb #2245ea08
 RECORD = np.dtype([("step", "<u4"), ("epoch", "<u4"), ("index", "<i8"), ("value", "<f4")])
-Pending = tuple[int, int, Sequence[int], Any]  # step, epoch, indexes, and their values as an array or a tensor
+Pending = tuple[int, int, Sequence[int], Any]  # step, epoch, indexes, and their values as a list or an array
 
 
 def packed(pending: Sequence[Pending]) -> tuple[int, bytes]:
-    """The first step of some batches' records, and their bytes. Tensors leave their device together."""
+    """The first step of some batches' records, and their bytes."""
     steps, epochs, indexes, values = zip(*pending, strict=True)
     sizes = [len(batch) for batch in indexes]
     records = np.empty(sum(sizes), RECORD)
     records["step"], records["epoch"] = np.repeat(steps, sizes), np.repeat(epochs, sizes)
     records["index"] = [index for batch in indexes for index in batch]
-    if all(hasattr(batch, "cpu") for batch in values):
-        import torch
-
-        records["value"] = torch.cat(values).float().cpu().numpy()
-    else:
-        with np.errstate(over="ignore"):
-            records["value"] = np.concatenate(
-                [batch.float().cpu() if hasattr(batch, "cpu") else batch for batch in values]
-            )
+    with np.errstate(over="ignore"):
+        records["value"] = np.concatenate(values)
     return steps[0], records.tobytes()
 
 

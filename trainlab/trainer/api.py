@@ -31,6 +31,7 @@ from ..loop.modes import evaluating
 from ..loop.plugins import uncompiled
 from ..loop.results import Result
 from ..loop.scores import Scores
+from ..loop.team import join, rank
 from ..loop.timing import Stopwatch
 from ..run import Run
 from ..store.checkpoints import Checkpoint
@@ -117,7 +118,7 @@ class Evaluation(Controls):
         at = self._weights_from if checkpoint is None else self._own_run().folder.checkpoint(checkpoint)
         if at is None and self.driver and self.driver.status != "failed":
             at = Checkpoint(self.driver.training.branch, self.step)
-        if dataset is None and at and self._own_run().status not in ("running", "paused"):
+        if dataset is None and at and not rank() and self._own_run().status not in ("running", "paused"):
             _record(self._own_run().folder, at, scores)
         return scores
 
@@ -320,7 +321,7 @@ class Trainer(Steering):
             else:
                 child = Trainer(**vars(copied_setup(self.setup))).configure(**options)
             goal = child.setup.goal if options.keys() & {"goal", "steps", "epochs", "minutes"} else self._last_goal()
-            place = fork_folder(run.folder, checkpoint, run_dir)
+            place = join().lead("a fork", lambda: fork_folder(run.folder, checkpoint, run_dir))
         child.configure(run_dir=place, resume=True, goal=goal, allow_changes=[*child.setup.allow_changes, "seed"])
         child.set_lr(lr) if lr is not None else child._command(None)
         return child

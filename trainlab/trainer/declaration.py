@@ -18,6 +18,7 @@ from ..data.sources import data_difference, fingerprint
 from ..loop.goals import Goal
 from ..loop.plugins import stock_losses, uncompiled
 from ..loop.schedules import with_inner
+from ..loop.team import launched
 from ..loop.triggers import as_triggers
 from ..store.checkpoints import shape_difference, shapes
 from ..store.options import flat
@@ -40,6 +41,7 @@ _APPLIED = (
         "target_key",
     ),
     *("seed", "clip_norm", "clip_value", "ema", "sample_rate", "previews", "keep_best", "keep_last"),
+    *("precision", "deterministic", "benchmark", "compile"),
 )
 FREE = ("num_workers", "progress", "checkpoint_every")
 
@@ -61,6 +63,7 @@ def trainer_options(parts: Parts, threads: int) -> dict[str, Any]:
         "mode": parts.monitor.mode,
         "device": str(parts.device),
         "threads": threads,
+        "ranks": launched()[1],
     }
     guard = asdict(parts.guardian.guard) if parts.guardian else {}
     options |= {"guard.enabled": bool(guard), **{f"guard.{name}": value for name, value in guard.items()}}

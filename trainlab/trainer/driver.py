@@ -11,6 +11,7 @@ from collections.abc import Callable, Generator
 from contextlib import suppress
 from typing import Any
 
+import torch
 from torch import nn
 
 from ..data.loading import torch_threads
@@ -19,8 +20,10 @@ from ..errors import TrainlabError, unknown_name
 from ..hunt.quarantine import as_names
 from ..loop.core import Rollback
 from ..loop.logs import listener
+from ..loop.precision import kernels
 from ..loop.schedules import scale_lr
 from ..loop.scores import Scores
+from ..loop.team import LostRank
 from ..store import inbox
 from ..store.checkpoints import Checkpoint, read_checkpoint
 from .control import Gate
@@ -91,15 +94,10 @@ class Commands:
 
     def rollback(self, checkpoint: str | int | Checkpoint = "healthy", lr_factor: float = 1.0) -> None:
         """Go back to a checkpoint on a new branch, and multiply the learning rate by `lr_factor`."""
-        stint, training = self.stint, self.training
-        stint.writer.wait()
+        stint, training, left = self.stint, self.training, self.training.position
         if not 0 < lr_factor < float("inf"):
             raise TrainlabError(f"lr_factor must be above zero, not {lr_factor!r}.")
-        if checkpoint == "healthy":
-            guardian = stint.parts.guardian
-            checkpoint = healthy[0] if guardian and (healthy := guardian.health.last_healthy(training)) else "latest"
-        at = checkpoint if isinstance(checkpoint, Checkpoint) else stint.folder.checkpoint(checkpoint)
-        left, state = training.position, read_checkpoint(stint.folder.file(at))
+        at, state = training.team.lead("a rollback's checkpoint", lambda: self._read(checkpoint))
         self.drop_steps()
         lasting = [
             (plugin, name, getattr(plugin, name))
@@ -120,6 +118,16 @@ class Commands:
         stint.record_changes(changed)
         stint.save()
 
+    def _read(self, checkpoint: str | int | Checkpoint) -> tuple[Checkpoint, dict[str, Any]]:
+        folder, guardian = self.stint.folder, self.stint.parts.guardian
+        self.stint.writer.wait()
+        if checkpoint == "healthy":
+            if healthy := guardian and guardian.health.last_healthy(self.training):
+                return healthy
+            checkpoint = "latest"
+        at = checkpoint if isinstance(checkpoint, Checkpoint) else folder.checkpoint(checkpoint)
+        return at, read_checkpoint(folder.file(at))
+
     def drop_steps(self) -> None:
         """End the loop's generator, and its workers with it."""
         if self.steps is not None:
@@ -138,7 +146,22 @@ class Listener(Commands):
     halted: str | None = None  # why the guard or a plugin stopped it short
     in_background = False
     _traceback: str | None = None
-    interrupted: Callable[[], object] = bool
+    interrupted = False  # by a signal, on any rank
+    _signalled: Callable[[], object] = bool
+
+    def _confer(self, read_inbox: bool) -> list[tuple[str, dict[str, Any]]]:
+        """Agree with the other ranks on whatever only one of them may know. Returns the requests that have come."""
+        training, team = self.training, self.training.team
+        requests = inbox.receive(self.stint.folder.path) if read_inbox and team.leads else []
+        if team.size == 1:
+            self.interrupted = bool(self._signalled())
+            return requests
+        wishes = (bool(self._signalled()), self.gate.stopping, training.stop_reason, self.halted, training.save_wanted)
+        heard = team.exchange("the gap between steps", (wishes, training.seconds, requests))
+        agreed = (next(filter(None, wish), wish[0]) for wish in zip(*(one[0] for one in heard), strict=True))
+        self.interrupted, self.gate.stopping, training.stop_reason, self.halted, training.save_wanted = agreed
+        _, training.seconds, requests = heard[0]
+        return requests
 
     def _obey(self) -> TrainlabError | None:
         try:
@@ -159,17 +182,19 @@ class Listener(Commands):
             self._set_status("paused")
             self.stint.save()
             self.stint.writer.wait()
-        self._take_requests()
-        if self.interrupted():
+        self._take_requests(self._confer(read_inbox=True))
+        if self.interrupted:
             self.stop()
 
-    def _take_requests(self) -> None:
-        for command, arguments in inbox.receive(self.stint.folder.path):
+    def _take_requests(self, requests: list[tuple[str, dict[str, Any]]]) -> None:
+        for command, arguments in requests:
             try:
                 if command not in _REMOTE:
                     raise unknown_name("request", command, _REMOTE)
                 with generators_turn:
                     getattr(self, command)(**arguments)
+            except LostRank:
+                raise
             except (TypeError, ValueError) as error:
                 self.stint.writer.event("refused", command, cause=str(error))
             self.stint.writer.flush()
@@ -180,11 +205,11 @@ class Bookends(Listener):
 
     def _begin(self) -> None:
         stint, training, baseline = self.stint, self.training, self.stint.parts.setup.baseline
-        if baseline is not None and not stint.folder.about().get("baseline"):
+        if baseline is not None and not stint.team.lead("the baseline", lambda: stint.folder.about().get("baseline")):
             scores = Scores()
             testers = stint.loop.testers if stint.loop.test_every.triggers else ()
             for validator in [*stint.loop.validators, *testers] if isinstance(baseline, nn.Module) else ():
-                validator.score(baseline, scores)  # type: ignore[arg-type]
+                validator.score(baseline, scores, team=stint.team)  # type: ignore[arg-type]
             numbers = scores if isinstance(baseline, nn.Module) else baseline
             stint.writer.describe(baseline={name: float(value) for name, value in numbers.items()})
         per_epoch = None if stint.loop.windows else stint.loop.source.steps_per_epoch
@@ -241,12 +266,16 @@ class Driver(Bookends):
         on_close: Callable[[], object] = bool,
     ) -> None:
         """Train until a stop, `interrupted()`, and the goal or, in its place, a number of `steps` more."""
-        self.gate.thread, self.interrupted = threading.get_ident(), interrupted
+        self.gate.thread, self._signalled, setup = threading.get_ident(), interrupted, self.stint.parts.setup
         heard = listener.set(
             lambda name, value: self.training.record({name if "/" in name else f"train/{name}": float(value)})
         )
         try:
-            with torch_threads(self.stint.threads):
+            with (
+                torch_threads(self.stint.threads),
+                kernels(setup.deterministic, setup.benchmark),
+                torch.cuda.device(self.training.device if self.training.device.type == "cuda" else -1),
+            ):
                 with generators_turn:
                     self._begin()
                     refused = self._obey()
@@ -272,8 +301,9 @@ class Driver(Bookends):
 
     def _train(self, last_step: int | None) -> str | None:
         stint, training, flushed = self.stint, self.training, time.monotonic()
+        self._confer(read_inbox=False)
         reason = None if last_step is not None else stint.goal.reached(training, stint.parts.monitor)
-        while not reason and training.step != last_step and not self.interrupted() and self.gate.may_step(self._idle):
+        while not reason and training.step != last_step and not self.interrupted and self.gate.may_step(self._idle):
             if self.status == "paused":
                 self._set_status("running")
             training.watch.lap(None)
@@ -282,16 +312,18 @@ class Driver(Bookends):
                 self._step()
             now = time.monotonic()
             training.seconds += now - started
+            requests = self._confer(read_inbox := now - flushed > _SECONDS_BETWEEN_FLUSHES)
             if self.halted:
                 return None
             reason = None if last_step is not None else stint.goal.reached(training, stint.parts.monitor)
             due = stint.parts.alarms["checkpoint_every"].rings(training.step, training.ended_epoch)
             if not reason and (due or training.save_wanted):
                 stint.save()
-            if not reason and now - flushed > _SECONDS_BETWEEN_FLUSHES:
+            if not reason and read_inbox:
                 flushed = now
                 stint.writer.flush()
-                self._take_requests()
+            if not reason and requests:
+                self._take_requests(requests)
         return reason
 
     def _step(self) -> None:
@@ -303,7 +335,11 @@ class Driver(Bookends):
         except Rollback as wanted:
             self.rollback(wanted.checkpoint, wanted.lr_factor)
         except Exception:
-            if training.step and before == (training.step, self.stint.loop.stepper.commits):
+            if (
+                training.step
+                and before == (training.step, self.stint.loop.stepper.commits)
+                and not training.team.broken
+            ):
                 with suppress(TrainlabError):
                     self.stint.save()
             raise

@@ -9,10 +9,12 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
 from ..data.batches import Keys
+from ..data.loading import Loader
 from ..data.order import Cursor
 from ..data.seeds import kept_generators
 from ..data.sources import Source, indexed, make_source
@@ -24,15 +26,18 @@ from ..hunt.guard import Guardian
 from ..hunt.health import Health
 from ..hunt.policies import Guard
 from ..hunt.quarantine import Quarantine, exclusions_of
+from ..hunt.signs import Collapse
 from ..loop.averaging import EMA
 from ..loop.core import Loop
 from ..loop.evaluation import Evaluator
 from ..loop.goals import Monitor
 from ..loop.plugins import Plugin, Training
+from ..loop.precision import LossScale, mixed
 from ..loop.recording import Recorder, SampleRecorder
 from ..loop.results import Supervised
 from ..loop.schedules import Schedule
 from ..loop.step import Stepper
+from ..loop.team import ALONE, Team
 from ..loop.triggers import Alarm
 from ..metrics.base import Metric
 from ..metrics.previews import AudioPreviews
@@ -72,20 +77,27 @@ class Materials:
         for module in (setup.model, self.loss_module, setup.baseline):
             if isinstance(module, nn.Module):
                 module.to(self.device)
-        self.step_fn: Callable[..., Any] = setup.train_step or Supervised(setup.loss_fn, self.keys)
+        self.step_fn = self._mixed(setup.train_step or Supervised(setup.loss_fn, self.keys))
         self.source = None if setup.train is None else self._train_source()
         self.validators, self.testers = self.evaluators(setup.valid, "valid"), self.evaluators(setup.test, "test")
+
+    def _mixed(self, step_fn: Callable[..., Any]) -> Callable[..., Any]:
+        return mixed(step_fn, self.setup.precision, self.device)
 
     def _train_source(self) -> Source:
         setup = self.setup
         same = ("batch_size", "accumulate", "collate_fn", "seed", "shuffle", "lengths", "drop_last")
         options = {name: getattr(setup, name) for name in same}
-        return make_source(setup.train, "train", workers=setup.num_workers, weights=setup.sample_weights, **options)
+        source = make_source(setup.train, "train", workers=setup.num_workers, weights=setup.sample_weights, **options)
+        if isinstance(source, Loader):
+            source.pinned = self.device.type == "cuda"
+        return source
 
     def evaluators(self, given: Any, role: str) -> list[Evaluator]:
         """An evaluator for each set of a `valid` or `test` option."""
         setup, found = self.setup, []
-        step_fn = setup.valid_step or (self.step_fn if setup.loss_fn is None else Supervised(setup.loss_fn, self.keys))
+        own = setup.train_step if setup.loss_fn is None else None
+        step_fn = setup.valid_step or own or Supervised(setup.loss_fn, self.keys)
         for prefix, one in eval_sets(given, role).items():
             source = make_source(
                 one.dataset,
@@ -97,7 +109,8 @@ class Materials:
                 subset=one.subset or (setup.valid_subset if role == "valid" else None),
             )
             scorers = scorers_for(setup.metrics if one.metrics is None else one.metrics)
-            found.append(Evaluator(prefix, source, one.step or step_fn, scorers, setup.windows, self.device))
+            step = self._mixed(one.step or step_fn)
+            found.append(Evaluator(prefix, source, step, scorers, setup.windows, self.device))
         return found
 
     def _previews(self) -> AudioPreviews | None:
@@ -141,12 +154,12 @@ class Parts(Materials):
         last = None if setup.keep_last == "all" else int(setup.keep_last)
         self.keep = Keep(self.monitor.name, self.monitor.mode, setup.keep_best, last)
         self.ema = None if setup.ema is None else EMA(setup.model, setup.ema)
-        self.schedules = self._schedules()
+        self.schedules, self.scaler = self._schedules(), LossScale() if setup.precision == "fp16" else None
         samples = SampleRecorder([role for role, source in sources.items() if isinstance(source, Stream)])
         standard = [Recorder(setup.log_every), samples, self.monitor, *self.schedules, self.ema, self._previews()]
         own = [setup.plugins] if isinstance(setup.plugins, Plugin) else setup.plugins
         hunting = [self.quarantine, self.guardian and self.guardian.health, self.guardian]
-        self.plugins: list[Any] = [*filter(None, [*standard, *hunting]), *own]
+        self.plugins: list[Any] = [*filter(None, [*standard, self.scaler, *hunting]), *own]
         _by_name(self.plugins)
         valid = {prefix: one.dataset for prefix, one in eval_sets(setup.valid, "valid").items()}
         self.tracking = Tracking(as_trackers(setup.trackers), {"train": setup.train} | valid)
@@ -190,13 +203,13 @@ class Parts(Materials):
                     raise TrainlabError("Say what the scheduler maximises: tl.Schedule(scheduler, monitor='valid/…').")
         return schedules
 
-    def training(self, *more: Plugin) -> Training:
+    def training(self, *more: Plugin, team: Team = ALONE) -> Training:
         """A new state of training, at step 0."""
         plugins = _by_name([*self.plugins, *more])
         training = Training(self.setup.model, self.optimizers, plugins, self.loss_module, self.setup.seed, self.device)
         if self.ema:
             training.averaged = self.ema.applied
-        training.example = self.example
+        training.example, training.team = self.example, team
         return training
 
     def loop(self, training: Training) -> Loop:
@@ -215,6 +228,10 @@ class Parts(Materials):
             setup.clip_norm,
             setup.clip_value,
             training.watch,
+            training.team,
+            self.scaler,
+            torch.compile(setup.model, **({} if setup.compile is True else setup.compile)) if setup.compile else None,
+            Collapse.EVERY if self.guardian else 0,
         )
         alarms: dict[str, Any] = {name: alarm for name, alarm in self.alarms.items() if name != "checkpoint_every"}
         transact = (self.guardian or self.quarantine).transact

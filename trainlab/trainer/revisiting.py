@@ -13,6 +13,7 @@ from ..data.batches import Batch, own_name
 from ..data.loading import Loader, tell_epoch, torch_threads
 from ..data.order import Cursor
 from ..data.seeds import kept_generators
+from ..data.shares import Share
 from ..errors import TrainlabError, unknown_name
 from ..hunt.replay import Outcome, replay, with_weights
 from ..run import Run
@@ -40,7 +41,7 @@ def past_batches(parts: Parts, run: Run, step: int) -> list[Batch]:
             with closing(loop.source.stream(Cursor(epoch, offset))) as stream:
                 request = next(stream).request
         loop.training.cursor = Cursor(epoch, offset, window)
-        return loop.window(loop.source.load(request, rows))
+        return loop.window(loop.source.load(request, rows, Share(then.get("ranks", run.options["trainer"]["ranks"]))))
 
 
 def sample_named(parts: Parts, run: Run, name: str) -> Any:

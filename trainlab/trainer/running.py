@@ -19,9 +19,12 @@ from ..data.seeds import kept_generators, restored_generators
 from ..errors import TrainlabError, TrainlabWarning
 from ..loop.goals import Goal
 from ..loop.interrupts import held_signals
+from ..loop.reduction import check_for_ranks
+from ..loop.team import join, launched
 from ..run import Run
 from ..store.checkpoints import Checkpoint
 from .driver import Driver
+from .following import Follower, restart_advice
 from .parts import Parts
 from .setup import Setup
 from .starting import rehearse
@@ -70,7 +73,8 @@ def _opening_line(stint: Stint, reason: str | None) -> str:
     where, step = _short(stint.folder.path), stint.training.step
     if stint.is_new:
         count = sum(weight.numel() for weight in stint.training.model.parameters() if weight.requires_grad)
-        return f"Training {count:,} parameters on {stint.parts.device}. The run is in {where}."
+        place = f"{stint.team.size} ranks ({stint.parts.device.type})" if stint.team.size > 1 else stint.parts.device
+        return f"Training {count:,} parameters on {place}. The run is in {where}."
     if reason:
         return f"Nothing left to do: {where} is finished at step {step} ({reason}). Ask for more, or pass resume=False."
     return f"Resuming {where} from step {step}."
@@ -137,19 +141,24 @@ class Launcher:
 
     def _open(self, goal: Goal, resume: bool | None, quiet: bool, advancing: bool = False) -> tuple[Driver, bool]:
         setup = self.setup if resume is None else replace(self.setup, resume=resume)
-        news = _stop_rivals(setup)
-        with kept_generators(self.parts.device):
+        news, team = _stop_rivals(setup), join()
+        with kept_generators(self.parts.device), team.raising():
             parts = Parts(self.setup)
+            check_for_ranks(setup.model, setup.train) if team.size > 1 else None
             parts.loop(parts.training())  # refuses a setup that cannot train, before a folder is made
             if self.driver is None or goal != self._goal:
                 rehearse(parts, goal)
-            folder = choose_folder(setup.run_dir, setup.resume, setup.recipe and setup.recipe.split(":")[-1])
+            name = setup.recipe and setup.recipe.split(":")[-1]
+            folder = team.lead("the run's folder", lambda: choose_folder(setup.run_dir, setup.resume, name))
+            news += restart_advice(setup)
             self.setup.run_dir, self.setup.resume = folder.path, True
             initialised = self._initialised and (self.driver is None or self._weights_from is not None)
-            stint = Stint(parts, goal, folder, quiet=quiet, initialised=initialised)
+            kind = Stint if team.leads else Follower
+            stint = kind(parts, goal, folder, quiet=quiet, initialised=initialised, team=team)
+            team.exchange("the opened run", None)
         try:
             reason = None if advancing else goal.reached(stint.training, parts.monitor)
-            for line in [*news, _opening_line(stint, reason), *stint.news]:
+            for line in [*news, _opening_line(stint, reason), *stint.news] if team.leads else ():
                 stint.writer.note(line)
                 if not (advancing and self.driver and line.startswith("Resuming")) and (
                     setup.progress or not stint.is_new
@@ -179,7 +188,8 @@ class Launcher:
 
     def _drive(self, driver: Driver, **options: Any) -> None:
         try:
-            driver.run(on_close=lambda: _live.discard(driver), **options)
+            # No rank returns before the leader has closed the folder.
+            driver.training.team.each("the end", lambda: driver.run(on_close=lambda: _live.discard(driver), **options))
         except Exception as error:
             if not isinstance(error, TrainlabError):
                 error.add_note(
@@ -198,11 +208,13 @@ class Launcher:
                 warnings.warn(
                     f"Training stopped and saved at step {driver.training.step}. {driver.halted}", TrainlabWarning, 3
                 )
-            elif has_work and steps is None and self.setup.progress:
+            elif has_work and steps is None and self.setup.progress and driver.training.team.leads:
                 print(_closing_line(driver), flush=True)
         return self.run
 
     def _in_background(self, goal: Goal, resume: bool | None, exclusive: bool) -> Run:
+        if launched()[1] > 1:  # there is no notebook to keep free, and each rank's thread would stop at another step
+            return self._blocking(goal, resume)
         if self.live and self.driver and goal == self._goal and resume is not False:
             self.driver.resume()
         else:

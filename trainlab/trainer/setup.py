@@ -18,6 +18,8 @@ from ..errors import TrainlabError, unknown_name
 from ..hunt.policies import Guard
 from ..loop.goals import Goal
 from ..loop.plugins import Plugin
+from ..loop.precision import PRECISIONS
+from ..loop.team import launched
 from ..loop.triggers import Every
 
 # %% ../../nbs/trainer/setup.ipynb #f3f83ace
@@ -72,6 +74,10 @@ class Setup:
     init_from: Any = None  # a run, a file of weights or a state_dict that a new run starts from
     device: str | torch.device = "auto"
     threads: int | None = None  # by default torch's own number, and on resume the run's
+    precision: str = "fp32"  # or "bf16", or "fp16" with loss scaling
+    deterministic: bool = False  # only kernels that repeat their results
+    benchmark: bool = False  # let cuDNN time its kernels, which pays if shapes never change
+    compile: bool | Mapping[str, Any] = False  # train through torch.compile, with these arguments
 
     # When training goes wrong
     guard: Guard | bool = True
@@ -123,6 +129,10 @@ class Setup:
             raise TrainlabError(
                 f"guard must be True, False or options such as tl.Guard(on_spike='skip'), not {self.guard!r}."
             )
+        if self.precision not in PRECISIONS:
+            raise unknown_name("precision", str(self.precision), PRECISIONS)
+        if self.deterministic and self.benchmark:
+            raise TrainlabError("Benchmarked kernels differ from run to run. Choose deterministic or benchmark.")
         if self.mode not in (None, "min", "max"):
             raise unknown_name("mode", self.mode, ["min", "max"])
         self.allow_changes = [self.allow_changes] if isinstance(self.allow_changes, str) else self.allow_changes
@@ -161,18 +171,14 @@ def named_optimizers(given: Any) -> dict[str, Optimizer]:
 
 # %% ../../nbs/trainer/setup.ipynb #6f6bab56
 def choose_device(wanted: str | torch.device, model: nn.Module) -> torch.device:
-    """The device that the `device` option stands for."""
+    """The device that the `device` option stands for. Under torchrun, "cuda" is the rank's own GPU."""
+    alone = launched()[1] == 1
     if wanted == "auto":
         placed = [weight.device for weight in model.parameters() if weight.device.type != "cpu"]
-        wanted = (
-            placed[0]
-            if placed
-            else "cuda"
-            if torch.cuda.is_available()
-            else "mps"
-            if torch.mps.is_available()
-            else "cpu"
-        )
+        best = "cuda" if torch.cuda.is_available() else "mps" if alone and torch.mps.is_available() else "cpu"
+        wanted = placed[0] if placed and alone else best
+    if not alone and str(wanted) == "cuda":
+        wanted = f"cuda:{os.environ.get('LOCAL_RANK', torch.cuda.current_device() if torch.cuda.is_available() else 0)}"
     try:
         device = torch.device(wanted)
         module = torch.get_device_module(device)

@@ -21,6 +21,7 @@ from ..loop.goals import Goal
 from ..loop.plugins import Plugin, Training
 from ..loop.progress import Progress
 from ..loop.scores import Scores
+from ..loop.team import ALONE, Team
 from ..store import inbox
 from ..store.checkpoints import Checkpoint, DamagedCheckpoint, Keep, checkpoints_in, read_checkpoint
 from ..store.files import publish
@@ -88,26 +89,37 @@ class Stint:
     """A run that is open for training. Close it."""
 
     def __init__(
-        self, parts: Parts, goal: Goal, folder: RunFolder, *, quiet: bool = False, initialised: bool = False
+        self,
+        parts: Parts,
+        goal: Goal,
+        folder: RunFolder,
+        *,
+        quiet: bool = False,
+        initialised: bool = False,
+        team: Team = ALONE,
     ) -> None:
-        self.parts, self.goal, self.folder = parts, goal, folder
+        self.parts, self.goal, self.folder, self.team, quiet = parts, goal, folder, team, quiet or not team.leads
         shown = parts.setup.progress and not quiet
         self.progress = Progress(("bar" if sys.stderr.isatty() else "lines") if shown else "quiet", self.total_steps)
         self._save_best = _SaveBest(parts.keep)
         parts.tracking.check()
-        tracking = [parts.tracking] if parts.tracking.trackers else []
-        self.training = parts.training(self._save_best, self.progress, *tracking)
+        tracking = [parts.tracking] if parts.tracking.trackers and team.leads else []
+        self.training = parts.training(self._save_best, self.progress, *tracking, team=team)
         self.loop = parts.loop(self.training)
         self.knobs = Knobs(parts.optimizers, [schedule.scheduler for schedule in parts.schedules])
         self.news: list[str] = []  # for the user to read before training starts
         self.saved: tuple[int, ...] | None = None
-        self.writer = self.training.writer = RunWriter(folder)
+        self.writer = self._claim()
         self.training.say = lambda text: self.progress.write(self.training, text, urgent=not quiet)
         try:
             self._open(initialised)
         except BaseException:
             self.writer.close()
             raise
+
+    def _claim(self) -> RunWriter:
+        self.training.writer = RunWriter(self.folder)
+        return self.training.writer
 
     def total_steps(self) -> int | None:
         """The step at which the goal ends the run at the latest, if that is known."""
@@ -118,7 +130,9 @@ class Stint:
         false_start = folder.exists() and folder.about()["status"] == "failed" and not folder.history.position().step
         state, damaged = latest_state(folder) if folder.exists() and not false_start else (None, [])
         materialise(parts) if state or initialised else initialise(parts)
-        self.threads = setup.threads or (state["declared"]["options"]["threads"] if state else torch.get_num_threads())
+        before = state["declared"]["options"] if state else {}
+        same_ranks = before.get("ranks") == self.team.size  # or one process's threads would be each rank's
+        self.threads = setup.threads or (before["threads"] if same_ranks else torch.get_num_threads())
         self.declared = declare(parts, self.knobs, self.goal, self.threads)
         if state and (refused := refusal(state["declared"], self.declared, setup.allow_changes)):
             way = f" If you mean it, pass allow_changes=['{refused[1]}']." if refused[1] else ""
@@ -127,6 +141,7 @@ class Stint:
                 f"one beside it; init_from= carries its weights over.{way}"
             )
         self.is_new = state is None
+        self._tell_followers(state)
         made_with = {} if state else {"environment": environment(), "baseline": {}}
         folder.describe(
             status="running",
@@ -147,6 +162,12 @@ class Stint:
         if not state and (note := caveat(setup.train, self.loop.source, self.declared["data"]["train"]["repeats"])):
             warnings.warn(note, TrainlabWarning, stacklevel=2)
 
+    def _tell_followers(self, state: dict[str, Any] | None) -> None:
+        if self.team.size > 1:
+            start = state or self.training.state_dict() | {"declared": self.declared}
+            self.team.exchange("the start of training", (start, self.declared, self.threads, self.is_new))
+            self.team.exchange("the check of the ranks", None)
+
     def _mention_used_objects(self, state: dict[str, Any] | None) -> None:
         if not self.knobs.used:
             return
@@ -161,6 +182,10 @@ class Stint:
         """Go to a checkpoint's state, with today's options. Returns those that differ from its own."""
         self.training.load_state_dict(state)
         self.knobs.apply(state["declared"]["options"])
+        if any(
+            state["declared"]["options"][name] != self.declared["options"][name] for name in ("ranks", "batch_size")
+        ):
+            self.training.carries = {}  # they have a row for each sample of a batch as it was
         if state["declared"]["goal"] != self.declared["goal"]:
             self.training.stop_reason = None
         self.saved = self.mark()
@@ -177,7 +202,7 @@ class Stint:
             self.parts.guardian.health.vitals = {}  # what is usual has changed
         if "loss" in str(self.parts.keep.monitor) and any("loss" in name for name in changed):
             self.news.append("The best checkpoint is still chosen against scores of the earlier loss.")
-        self._save_best._best = self.folder.scores(self.parts.keep.monitor)
+        self._save_best._best = self.folder.scores(self.parts.keep.monitor) if self.team.leads else {}
         if changed:
             self.save()
 
