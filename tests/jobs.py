@@ -114,6 +114,13 @@ def finish(process):
     return process.exitcode
 
 
+def until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
 def assert_same_run(first, second):
     first, second = tl.Run.open(first), tl.Run.open(second)
     for checkpoint, averaged in [("latest", False), ("latest", True), ("best", True)]:

@@ -5,10 +5,9 @@ import resource
 import signal
 import subprocess
 import sys
-import time
 
 import pytest
-from jobs import At, assert_same_run, finish, processes, start, train, trainer_for
+from jobs import At, assert_same_run, finish, processes, start, train, trainer_for, until
 
 import trainlab as tl
 
@@ -17,13 +16,6 @@ def started(path, **options):
     process = start(train, path, epochs=10**6, ready=(ready := processes.Event(), 7), **options)
     assert ready.wait(120)
     return process
-
-
-def until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 0), (signal.SIGTERM, -signal.SIGTERM)])

@@ -256,6 +256,10 @@ class Run(Models):
         """Ask a live run to pause."""
         self.request("pause")
 
+    def save(self) -> None:
+        """Ask a live run to write a checkpoint."""
+        self.request("save")
+
     def resume(self) -> None:
         """Ask a paused run to go on."""
         self.request("resume")

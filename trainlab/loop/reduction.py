@@ -21,6 +21,7 @@ class _Objective(nn.Module):
     def __init__(self, weights: Sequence[Tensor]) -> None:
         super().__init__()
         self.weights, self.anchor = nn.ParameterList(weights), nn.Parameter(weights[0].new_zeros(()))
+        self.unused = nn.Parameter(weights[0].new_zeros(()))  # or DDP prints advice that the user cannot follow
 
     def forward(self, objective: Tensor | None) -> Tensor:
         return 0 * self.anchor if objective is None else objective + 0 * self.anchor

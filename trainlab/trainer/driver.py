@@ -146,17 +146,17 @@ class Listener(Commands):
     halted: str | None = None  # why the guard or a plugin stopped it short
     in_background = False
     _traceback: str | None = None
-    interrupted = False  # by a signal, on any rank
-    _signalled: Callable[[], object] = bool
+    interrupted = 0  # the number of the signal that any rank has had
+    _signalled: Callable[[], int] = int
 
     def _confer(self, read_inbox: bool) -> list[tuple[str, dict[str, Any]]]:
         """Agree with the other ranks on whatever only one of them may know. Returns the requests that have come."""
         training, team = self.training, self.training.team
         requests = inbox.receive(self.stint.folder.path) if read_inbox and team.leads else []
         if team.size == 1:
-            self.interrupted = bool(self._signalled())
+            self.interrupted = self._signalled()
             return requests
-        wishes = (bool(self._signalled()), self.gate.stopping, training.stop_reason, self.halted, training.save_wanted)
+        wishes = (self._signalled(), self.gate.stopping, training.stop_reason, self.halted, training.save_wanted)
         heard = team.exchange("the gap between steps", (wishes, training.seconds, requests))
         agreed = (next(filter(None, wish), wish[0]) for wish in zip(*(one[0] for one in heard), strict=True))
         self.interrupted, self.gate.stopping, training.stop_reason, self.halted, training.save_wanted = agreed
@@ -261,7 +261,7 @@ class Driver(Bookends):
 
     def run(
         self,
-        interrupted: Callable[[], object] = bool,
+        interrupted: Callable[[], int] = int,
         steps: int | None = None,
         on_close: Callable[[], object] = bool,
     ) -> None:

@@ -203,7 +203,8 @@ class Launcher:
             driver, has_work = self._open(goal, resume, quiet=watched or steps is not None, advancing=steps is not None)
             assert self.run is not None
             with restored_generators(self.parts.device), _watching(self.run) if watched else nullcontext():
-                self._drive(driver, interrupted=heard.__len__, steps=steps)
+                self._drive(driver, interrupted=lambda: max(heard, default=0), steps=steps)
+            heard.append(driver.interrupted)  # another rank's SIGTERM ends this one too
             if driver.halted:
                 warnings.warn(
                     f"Training stopped and saved at step {driver.training.step}. {driver.halted}", TrainlabWarning, 3
