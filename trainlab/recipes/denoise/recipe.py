@@ -91,6 +91,10 @@ _DEFAULTS = {
     "score_training_every": Maybe(str),
 }
 _LOSS = {"loss.compressed": 1.0, "loss.envelope": 0.05}
+_PRESETS: dict[str, dict[str, Any]] = {
+    "demucs": {"model.name": "demucs"},
+    "long": {"steps": 5000, "scheduler.steps": 5000, "validate_every": "1000 steps", "threads": 1, "num_workers": 1},
+}
 _FOR_DEMUCS = {"batch_size": 4, "optimizer.lr": 0.005, "loss.si_sdr": 0.005, "data.snr_db": [-5.0, 15.0]}
 
 
@@ -126,7 +130,7 @@ class Denoise(Recipe):
     """Speech denoising."""
 
     name = "denoise"
-    presets = {"demucs": {"model.name": "demucs"}}
+    presets = _PRESETS
     paths = (
         *Recipe.paths,
         *(f"data.{key}" for key in ("path", "noisy", "clean", "noise", "valid_noisy", "valid_clean", "preview")),
