@@ -37,9 +37,11 @@ def plain(run_dir, seed=0, loss=None, **options):
     torch.manual_seed(seed)
     model = nn.Sequential(nn.Linear(6, 16), nn.Tanh(), nn.Linear(16, 6), nn.Unflatten(1, (2, 3)))
     defaults = {"train": Labelled(13), "valid": Labelled(7), "batch_size": 4, "clip_norm": 0.5, "progress": False}
-    defaults |= {"metrics": {"f1": torchmetrics.F1Score("multiclass", num_classes=2, ignore_index=-100, average="macro")}}
+    defaults |= {
+        "metrics": {"f1": torchmetrics.F1Score("multiclass", num_classes=2, ignore_index=-100, average="macro")}
+    }
     loss, optimizer = loss or nn.CrossEntropyLoss(), torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
-    return tl.Trainer(model, loss, optimizer, run_dir=run_dir, device="cpu", **defaults | options)
+    return tl.Trainer(model, loss, optimizer, run_dir=run_dir, **{"device": "cpu"} | defaults | options)
 
 
 CASES = {

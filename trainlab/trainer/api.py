@@ -120,6 +120,7 @@ class Evaluation(Controls):
             at = Checkpoint(self.driver.training.branch, self.step)
         if dataset is None and at and not rank() and self._own_run().status not in ("running", "paused"):
             _record(self._own_run().folder, at, scores)
+            self.parts.tracking.catch_up(self._own_run().folder)
         return scores
 
     def predict(self, dataset: Any, *, batch_size: int | None = None, checkpoint: str | int | None = None) -> Any:
@@ -258,7 +259,9 @@ class Trainer(Steering):
             return dict(own) if "example" in own else {"example": self.parts.example(), **own}
 
     def export(self, out: Any = None, checkpoint: str | int = "best", **options: Any) -> Path:
-        """Export a checkpoint to ONNX, as `Run.export` does. The model is left as it is."""
+        """Export a checkpoint to ONNX, as `Run.export` does. The model is left as it is. Rank 0 alone writes."""
+        if rank():
+            return self._own_run().path / "export" if out is None else Path(out)
         return self._own_run().attach(self).export(out, checkpoint, **options)
 
     def check(self) -> dict[str, float]:

@@ -46,7 +46,8 @@ class _Records(Plugin):
         self._shown = np.unique(np.linspace(0, len(valid) - 1, max(previews, 0)).astype(int)).tolist()
 
     def on_start(self, training: Training) -> None:
-        assert training.writer
+        if training.writer is None:
+            return
         run, symbols = training.writer.folder.path, self._data.charset.symbols
         if training.step and (run / "charset.json").exists() and (before := _charset_in(run).symbols) != symbols:
             raise TrainlabError(

@@ -1,0 +1,73 @@
+"""The denoiser's throughput on two ranks of one thread each, beside one rank and beside a hand-written DDP loop."""
+
+import itertools
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from torch import distributed
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler
+
+import trainlab as tl
+from trainlab.loop.losses import as_loss
+
+sys.path.append(str(Path(__file__).parent.parent))
+from ranks import on_ranks
+
+BATCH, WARM, STEPS, ROUNDS = 32, 3, 20, 3
+
+
+def parts():
+    torch.manual_seed(0)
+    setup = tl.recipe("denoise", metrics=[]).setup
+    return setup.model, setup.loss_fn, setup.optimizer, setup.train
+
+
+class Clock(tl.Plugin):
+    def __init__(self):
+        self._times = []
+
+    def on_step(self, training, step):
+        self._times.append((time.perf_counter(), step.size))
+
+    def samples_per_second(self):
+        return sum(size for _, size in self._times[WARM:]) / (self._times[-1][0] - self._times[WARM - 1][0])
+
+
+def with_trainer(folder):
+    model, loss_fn, optimizer, data = parts()
+    options = {"batch_size": BATCH, "drop_last": True, "run_dir": folder, "progress": False, "device": "cpu"}
+    tl.Trainer(model, loss_fn, optimizer, train=data, plugins=[clock := Clock()], **options).fit(steps=WARM + STEPS)
+    return clock.samples_per_second()
+
+
+def by_hand():
+    model, loss_fn, optimizer, data = parts()
+    distributed.init_process_group("gloo")
+    model, times = DistributedDataParallel(model), []
+    loader = DataLoader(data, BATCH // 2, sampler=DistributedSampler(data), drop_last=True)
+    for inputs, target in itertools.islice(itertools.chain.from_iterable(itertools.repeat(loader)), WARM + STEPS):
+        optimizer.zero_grad()
+        as_loss(loss_fn(model(inputs), target)).objective().backward()
+        optimizer.step()
+        times.append(time.perf_counter())
+    distributed.destroy_process_group()
+    return BATCH * STEPS / (times[-1] - times[WARM - 1])
+
+
+def main():
+    rounds = []
+    for _ in range(ROUNDS):
+        with tempfile.TemporaryDirectory() as folder:
+            one, two = (on_ranks(size, with_trainer, Path(folder, str(size)))[0] for size in (1, 2))
+        rounds.append((two, two / one, two / on_ranks(2, by_hand)[0]))
+    speed, gain, share = map(statistics.median, zip(*rounds, strict=True))
+    print(f"Two ranks, batch {BATCH}: {speed:.0f} samples/s, {gain:.2f}x one rank, {share:.1%} of a hand-written loop")
+
+
+if __name__ == "__main__":
+    main()

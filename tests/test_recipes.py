@@ -1,0 +1,46 @@
+"""Each recipe, briefly, from the command line: on two ranks, in bf16, and on a GPU where there is one."""
+
+import math
+
+import pytest
+from ranks import on_ranks
+
+import trainlab as tl
+import trainlab.cli.training  # adds the command
+from trainlab.cli.app import captured
+
+BRIEF = {
+    "denoise": ["batch_size=3", "data.seconds=0.5", "metrics=[si_sdr]"],
+    "samplernn": ["batch_size=3", "data.seconds=0.1", "window=64", "generate.count=0"],
+    "ocr": ["batch_size=3", "export=false"],
+}
+
+
+def train(recipe, run_dir, *words):
+    return captured("train", recipe, "--run-dir", run_dir, "steps=3", "valid_subset=3", *BRIEF[recipe], *words)
+
+
+def assert_trained(run_dir):
+    summary = (run := tl.Run.open(run_dir)).summary()
+    assert (summary["status"], summary["step"], len(run.incidents())) == ("finished", 3, 0)
+    assert math.isfinite(summary["latest"][summary["monitor"]])
+    return run
+
+
+@pytest.mark.parametrize("recipe", BRIEF)
+def test_two_ranks(recipe, tmp_path):
+    leader, follower = on_ranks(2, train, recipe, tmp_path, "device=cpu")
+    assert leader.status == 0 and "on 2 ranks" in leader.out, leader
+    assert (follower.status, follower.out) == (0, "")
+    assert len(assert_trained(tmp_path).sample_losses().query("set == 'train'")) == 3 * 3
+
+
+ON_GPU = [pytest.param("cuda", precision, marks=pytest.mark.gpus(1)) for precision in ("fp32", "bf16", "fp16")]
+
+
+@pytest.mark.parametrize("recipe", BRIEF)
+@pytest.mark.parametrize(("device", "precision"), [("cpu", "bf16"), *ON_GPU])
+def test_precisions(recipe, device, precision, tmp_path):
+    (outcome,) = on_ranks(1, train, recipe, tmp_path, f"device={device}", f"precision={precision}")
+    assert outcome.status == 0, outcome
+    assert_trained(tmp_path)
