@@ -30,6 +30,7 @@ _NOT_LOGGED = (
     "log_git_patch",
     "log_env_details",
     "auto_log_co2",
+    "auto_output_logging",
 )
 
 # %% ../../nbs/trackers/comet.ipynb #a443058d
@@ -55,7 +56,11 @@ class Comet(Tracker):
 
         config = comet_ml.get_config()
         self._online = bool(config["comet.api_key"]) and not self.offline and config["comet.start.online"] is not False
-        return "online" * self._online
+        if not self._online:
+            run.say(f"Comet is offline. To upload: comet login, then trainlab sync {shlex.quote(str(run.path))}")
+            return ""
+        os.environ["COMET_API_KEY"] = config["comet.api_key"]  # from here it is struck out of any message
+        return "online"
 
     def open(self, run: TrackedRun) -> int | None:
         import comet_ml
@@ -63,7 +68,6 @@ class Comet(Tracker):
         self._run, self._archives, self._rows = run, tempfile.mkdtemp(), run.notes.get("rows_online", 0)
         config = comet_ml.ExperimentConfig(
             **dict.fromkeys(_NOT_LOGGED, False),  # type: ignore[arg-type]
-            auto_output_logging="false",
             display_summary_level=0,
             offline_directory=self._archives,
             name=self.name or run.name,
@@ -83,7 +87,6 @@ class Comet(Tracker):
         if self._online:
             run.say(f"Comet: {self._experiment.url}")
             return self._rows
-        run.say(f"Comet is offline. To upload: comet login, then trainlab sync {shlex.quote(str(run.path))}")
         return None
 
     def log(self, row: Row) -> None:

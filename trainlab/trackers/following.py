@@ -209,7 +209,8 @@ def follow(
     run = TrackedRun(folder.about()["id"], path.name, path, flat_options(folder), home, say)
     home.mkdir(parents=True, exist_ok=True)
     try:
-        lock = filelock.FileLock(home / ".lock").acquire(timeout=tracker.wait + 5)
+        live = ask and folder.status() in ("running", "paused")  # then its own follower is not about to end
+        lock = filelock.FileLock(home / ".lock").acquire(timeout=0 if live else tracker.wait + 5)
     except filelock.Timeout:
         raise TrainlabError("Another process is sending this run to it.") from None
     with lock, closing(Ledger(home / "sent.sqlite")) as ledger, tempfile.TemporaryDirectory() as scratch:

@@ -5,6 +5,7 @@ __all__ = ['BINS', 'histogram', 'histograms_of', 'histogram_file', 'write_histog
 
 # %% ../../nbs/trackers/histograms.ipynb #ca23fba6
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +38,13 @@ def histograms_of(model: Any) -> dict[str, Histogram]:
         for name, weight in model.named_parameters()
         for kind, tensor in (("weights", weight), ("gradients", weight.grad))
     }
-    return {name: found for name, tensor in tensors.items() if tensor is not None and (found := histogram(tensor))}
+    found = {}
+    for name, tensor in tensors.items():
+        # A lazy layer that has not run, a kind of tensor that cannot be read so, or no memory: none is worth the run.
+        with suppress(RuntimeError, ValueError, TypeError):
+            if tensor is not None and (counted := histogram(tensor)):
+                found[name] = counted
+    return found
 
 
 def histogram_file(run: Path, at: Checkpoint) -> Path:

@@ -6,12 +6,14 @@ __all__ = ['Escort', 'Tracking']
 # %% ../../nbs/trackers/plugin.ipynb #729b58cd
 import math
 import shlex
-import threading
+import sys
 import time
 import warnings
 from collections.abc import Mapping, Sequence, Sized
 from contextlib import suppress
 from typing import Any
+
+from tqdm import tqdm
 
 from ..errors import TrainlabWarning
 from ..loop.plugins import Plugin, Training, uncompiled
@@ -59,15 +61,15 @@ class Escort:
         self._retry_at, self._failures = time.monotonic() + 60 * 2**self._failures, self._failures + 1
         own = type(self.tracker) is TRACKERS.get(self.tracker.label)
         way = f"trainlab sync {shlex.quote(str(self.folder.path))}" if own else "tl.sync(run, tracker)"
-        text = f"The tracker {self.tracker.label} failed: {cause}. Training is not affected. Send what is missing with: {way}"
+        text = f"The tracker {self.tracker.label} failed: {cause}. Training is not affected. To catch up: {way}"
         self._log(text)
         if self._failures == 1:
             warnings.warn(scrubbed(text), TrainlabWarning, stacklevel=1)
 
     def _say(self, text: str) -> None:
         self._log(text)
-        if threading.current_thread() is threading.main_thread():
-            print(text, flush=True)
+        tqdm.write(text)  # above a progress bar, if there is one
+        sys.stdout.flush()
 
     def _log(self, text: str) -> None:
         # Not through the run's writer, which has been closed by the time that a follower ends.
@@ -106,6 +108,11 @@ class Tracking(Plugin):
             self._look_at, self._started = time.monotonic() + 1, True
             for escort in self._escorts:
                 escort.look()
+
+    def catch_up(self, folder: RunFolder) -> None:
+        """Send what has been added to a run that is not training, such as a test's scores."""
+        self._escorts, self._started = [Escort(tracker, folder) for tracker in self.trackers], True
+        self.close(folder.status(), None)
 
     def close(self, status: str, reason: str | None) -> None:
         """Once the run folder has been given up: send what is left, for as long as each tracker's `wait` allows."""

@@ -13,9 +13,9 @@ from typing import Any
 from ..errors import TrainlabError
 from ..store.checkpoints import Checkpoint
 from ..store.files import writing
-from ..store.secrets import scrubbed
+from ..store.secrets import REDACTED, scrubbed
 from .packing import unpack
-from .wandb import WandB, client
+from .wandb import WandB, cause, client
 
 # %% ../../nbs/trackers/restoring.ipynb #ed20add8
 def _artifact_name(given: str) -> tuple[str, str]:
@@ -44,14 +44,17 @@ def restore(artifact: str, run_dir: str | os.PathLike[str], base_url: str | None
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = Path(tempfile.mkdtemp(prefix=f".{path.name}-", dir=path.parent))
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    address, login = "W&B", None
     try:
-        wandb, address, has_key = client(base_url)
-        if not has_key:
+        wandb, address, login = client(base_url)
+        if not login:
             raise TrainlabError(f"There is no key for {address}. Set WANDB_API_KEY, or run wandb login.")
         _download(wandb.Api({"base_url": address}), name, version, partial / "run")
         (partial / "run").rename(path)
     except Exception as error:
-        raise TrainlabError(scrubbed(f"Cannot restore {name}:{version}. {error}")) from None
+        words = cause(error, address).replace(getattr(login, "api_key", REDACTED), REDACTED)
+        raise TrainlabError(scrubbed(f"Cannot restore {name}:{version}. {words}")) from None
     finally:
         shutil.rmtree(partial, ignore_errors=True)
     return path

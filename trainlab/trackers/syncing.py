@@ -8,7 +8,7 @@ import copy
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import fields
 from importlib.util import find_spec
 from typing import Any
 
@@ -33,7 +33,8 @@ def remember(folder: RunFolder, tracker: Tracker) -> None:
     if type(tracker) is TRACKERS.get(tracker.label):
         with writing(file := folder.path / "trackers" / tracker.label / "options.json"):
             file.parent.mkdir(parents=True, exist_ok=True)
-        publish(file, json.dumps(redacted(asdict(tracker)), indent=1).encode())
+        options = {field.name: getattr(tracker, field.name) for field in fields(tracker)}
+        publish(file, json.dumps(redacted(options), indent=1).encode())
 
 
 def remembered(folder: RunFolder) -> dict[str, Any]:
