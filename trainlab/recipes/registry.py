@@ -17,6 +17,7 @@ from ..trainer.api import Trainer
 # %% ../../nbs/recipes/registry.ipynb #e1a060a8
 RECIPES = {
     "denoise": "Denoise",
+    "mesh": "Mesh",
     "ocr": "OCR",
     "samplernn": "SampleRNNRecipe",
 }
