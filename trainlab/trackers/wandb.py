@@ -4,15 +4,18 @@
 __all__ = ['PRIVATE', 'client', 'cause', 'WandBOptions', 'WandB']
 
 # %% ../../nbs/trackers/wandb.ipynb #1da94c5a
-import logging
+import json
 import math
 import os
 import re
 import shlex
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import takewhile
 from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 from ..errors import TrainlabError
@@ -39,7 +42,7 @@ def client(base_url: str | None = None) -> tuple[Any, str, Any]:
 
 def cause(error: Exception, address: str) -> str:
     """A client's error in plain words. It retries a server that is down until it gives up, and then blames itself."""
-    silent = re.search("timed out|respond in time", str(error))
+    silent = re.search("timed out|respond in time", str(error), re.IGNORECASE)
     return f"{address} did not answer, or answered with errors" if silent else str(error)
 
 # %% ../../nbs/trackers/wandb.ipynb #c1f4ac4f
@@ -72,11 +75,23 @@ def _content(row: Row) -> dict[str, Any]:
     return content | {"step": row.step, "epoch": row.epoch, "branch": row.branch}
 
 # %% ../../nbs/trackers/wandb.ipynb #9a192c5c
-class _Errors(logging.Handler):
-    first: str | None = None
+_LOST = re.compile(
+    r"filestream: fatal|failed to log artifact|CreateRunFiles returned|failed to upload(?!.*FileKind: 2)"
+)
 
-    def emit(self, record: logging.LogRecord) -> None:
-        self.first = self.first or record.getMessage()
+
+class _ClientLog:
+    def __init__(self, path: Path) -> None:
+        self.path, self._read = path, 0
+
+    def check(self) -> None:
+        """Raise if a line that is new says that data was lost."""
+        with suppress(FileNotFoundError), self.path.open("rb") as file:
+            file.seek(self._read)
+            for line in takewhile(lambda line: line.endswith(b"\n"), file):
+                self._read += len(line)
+                if b'"level":"ERROR' in line and _LOST.search(line.decode(errors="replace")):
+                    raise TrainlabError(json.loads(line)["msg"])
 
 # %% ../../nbs/trackers/wandb.ipynb #53753c9f
 @dataclass(kw_only=True, eq=False)
@@ -168,8 +183,8 @@ class WandB(WandBOptions):
             )
         except self._wandb.Error as error:
             raise TrainlabError(cause(error, self._address)) from None
-        self._errors = _Errors(logging.ERROR)
-        logging.getLogger("wandb").addHandler(self._errors)
+        self._log = _ClientLog(Path(self._run.settings.log_internal))
+        self._log.path.with_name("debug-core.log").unlink(missing_ok=True)  # a link that would break copies of the run
         self._run.define_metric("step", hidden=True)
         self._run.define_metric("*", step_metric="step")
         if online:
@@ -191,8 +206,7 @@ class WandB(WandBOptions):
         self._run.log_artifact(artifact, aliases=["latest", f"step-{saved.step}", *["best"] * saved.best])
 
     def flush(self) -> None:
-        if self._errors.first:
-            raise TrainlabError(self._errors.first)
+        self._log.check()
 
     def close(self, status: str) -> None:
         self._run.finish(exit_code=int(status in ("failed", "killed")))
