@@ -1,7 +1,7 @@
 """Loopback servers that answer the real W&B and Comet clients.
 
-They were written from the requests that the clients make and the fields that they read. They show that trainlab uses the
-clients properly, and not that the real services behave alike.
+They were written from the requests that the clients make and the fields that they read. They show that trainlab uses
+the clients properly, and not that the real services behave alike.
 """
 
 import base64
@@ -75,8 +75,8 @@ class StandIn(ThreadingHTTPServer):
             self.faults.append(repr(error))
 
     def environment(self, home):
-        """Variables under which no client finds a login, reports an error, probes the machine or gets past this server."""
-        proxies = {name: self.url for name in ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY")} | {"NO_PROXY": "127.0.0.1"}
+        """Variables under which no client finds a login, reports errors, probes the machine or passes this server."""
+        proxies = dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"), self.url) | {"NO_PROXY": "127.0.0.1"}
         return {
             **proxies,
             **{name.lower(): value for name, value in proxies.items()},

@@ -17,13 +17,12 @@ import jobs
 import numpy as np
 import pytest
 import soundfile
-import torch
 from standins import KEY, CometServer, WandBServer
 from tensorboard.backend.event_processing.event_accumulator import STORE_EVERYTHING_SIZE_GUIDANCE, EventAccumulator
 from tracked import Tones, comet_archives, points, tones, wandb_points, wandb_records, wandb_row
 
 import trainlab as tl
-import trainlab.cli.tracking  # noqa: F401
+import trainlab.cli.tracking
 from trainlab.cli.app import captured
 
 pytestmark = pytest.mark.filterwarnings("error:The tracker")
@@ -197,7 +196,7 @@ def test_sync_uploads_an_offline_run_once(offline, server, tmp_path):
 
 def test_wandb_resumes_its_run_and_restores_it_on_a_new_machine(server, tmp_path):
     def train(name, steps, trackers):
-        """The last epoch is made the worst, so that the best checkpoint is not the latest."""
+        """The highest loss counts as best, so that the best checkpoint is not the latest."""
         trainer = tones(tmp_path / name, trackers=trackers, monitor="valid/loss", mode="max")
         return trainer.fit(steps=steps)
 
@@ -217,10 +216,14 @@ def test_wandb_resumes_its_run_and_restores_it_on_a_new_machine(server, tmp_path
     assert f"at step {best['step']}." in captured("restore", f"me/trainlab/{name}:best", "--run-dir", "best").out
     assert tl.Run.open(tl.restore(f"me/trainlab/{name}", "latest")).step == 12
     whole = train("whole", 16, ())
-    jobs.assert_same_run(whole.path, train("best", 16, ()).path)
+
     jobs.assert_same_run(whole.path, train("latest", 16, tracker).path)
     assert (list(server.runs), server.runs[name]["displayName"]) == ([name], "old")
     assert wandb_points(server.rows(name)) == [one for one in points(whole) if one[1] == 1 or one[1] % 2 == 0]
+    # An earlier checkpoint knows of fewer rows than the server holds, and what it then sends must not be dropped.
+    held = len(server.rows(name))
+    jobs.assert_same_run(whole.path, train("best", 16, tracker).path)
+    assert [row["step"] for row in server.rows(name)[held:]] == [10, 12, 14, 16]
 
     missing = captured("restore", "me/trainlab/other", "--run-dir", "other")
     assert missing.status == 2 and "model-other:latest" in missing.err and "not found" in missing.err
@@ -254,7 +257,8 @@ def test_an_outage_in_mid_run_is_made_up_without_doubles(server, tmp_path):
         )
     assert "wandb failed" in said[0] and len(wandb_points(server.rows(*server.runs))) < len(points(run))
     server.down = lambda path: False
-    tl.sync(run)
+    held = len(server.rows(*server.runs))
+    assert tl.sync(run) == {"wandb": run.step - held}
     assert wandb_points(server.rows(*server.runs)) == points(run)
     assert json.loads(server.artifact(f"model-{next(iter(server.runs))}:latest")["metadata"])["step"] == run.step
 

@@ -62,7 +62,7 @@ def wandb_points(rows):
 
 
 def wandb_records(file):
-    """The records of an offline log: pieces with a 7-byte head, in blocks of 32 KiB, after a 7-byte head of the file."""
+    """The records of an offline log: pieces with a 7-byte head, in blocks of 32 KiB, after the file's own head."""
     from wandb.proto.wandb_internal_pb2 import Record
 
     data, at, whole = Path(file).read_bytes(), 7, b""

@@ -191,6 +191,8 @@ class WandB(WandBOptions):
             own = {} if "@" in self._address else {"base_url": self._address}
             run.note(project=self._run.project, entity=self._run.entity, name=name, **own)
             run.say(f"W&B: {self._run.url}")
+            if self._run.resumed:  # until something is logged, the client says 0; this is dropped as too early
+                self._run.log({}, step=0, commit=False)
             return self._run.step
         self.checkpoint_minutes = math.inf  # type: ignore[misc] # each would stay on the disk
         return None if was_offline or "project" in run.notes else 0
