@@ -289,9 +289,7 @@ def test_a_key_from_a_login_is_never_repeated(server, tmp_path):
     assert not holding(tmp_path / "runs", key)
 
 
-def train_until_killed(run_dir, environment):
-    os.environ.update(environment)
-
+def train_until_killed(run_dir):
     class Kill(tl.Plugin):
         def on_step(self, training, step):
             time.sleep(0.05)
@@ -307,9 +305,8 @@ def test_a_killed_run_is_delivered_and_resumes_without_doubled_curves(tmp_path):
         events = EventAccumulator(str(tmp_path / "trackers/tensorboard"), purge_orphaned_data=False).Reload()
         return [(one.step, one.value) for one in events.Scalars("train/loss")]
 
-    assert jobs.finish(jobs.start(train_until_killed, tmp_path, {})) == -9
+    assert jobs.finish(jobs.start(train_until_killed, tmp_path)) == -9
     killed_at = tl.Run.open(tmp_path).step
-    time.sleep(0.2)
     with filelock.FileLock(tmp_path / "trackers/tensorboard/.lock", timeout=WAIT):  # the follower has ended by itself
         assert [step for step, _ in losses()] == list(range(1, killed_at + 1))
     run = tones(tmp_path, trackers="tensorboard", previews=0, lr=0.01).fit(steps=killed_at + 2)

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import takewhile
-from numbers import Integral
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
@@ -108,6 +108,7 @@ class WandBOptions(Tracker):
     histograms_every: Any = "500 steps"  # type: ignore[misc]
     suspects: int = 10  # type: ignore[misc]
     checkpoints: bool = True  # type: ignore[misc]
+    checkpoint_minutes: float = 5.0  # type: ignore[misc]
 
     incidents, own_process, buffers = True, True, True
 
@@ -118,6 +119,8 @@ class WandBOptions(Tracker):
             raise TrainlabError("wandb.base_url must begin with https:// or http://, as in https://wandb.example.com.")
         if not (isinstance(self.suspects, Integral) and self.suspects >= 0):
             raise TrainlabError(f"wandb.suspects={self.suspects!r} must be a number of samples, or 0 for no table.")
+        if not (isinstance(self.checkpoint_minutes, Real) and self.checkpoint_minutes >= 0):
+            raise TrainlabError(f"wandb.checkpoint_minutes={self.checkpoint_minutes!r} must be a number, 0 or more.")
 
 # %% ../../nbs/trackers/wandb.ipynb #cf647806
 @dataclass(kw_only=True, eq=False)
@@ -194,7 +197,7 @@ class WandB(WandBOptions):
             if self._run.resumed:  # until something is logged, the client says 0; this is dropped as too early
                 self._run.log({}, step=0, commit=False)
             return self._run.step
-        self.checkpoint_minutes = math.inf  # type: ignore[misc] # each would stay on the disk
+        self.checkpoint_minutes = math.inf  # each would stay on the disk
         return None if was_offline or "project" in run.notes else 0
 
     def log(self, row: Row) -> None:
