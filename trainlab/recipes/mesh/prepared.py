@@ -26,6 +26,7 @@ _PAPER_NAMES = {
     "size_latent": "model.latent",
     "size_conv": "model.kernel",
     "activation_func": "model.activation",
+    "loss_type": "loss.name",
     "learning_rate": "optimizer.lr",
     "train_batch_size": "batch_size",
     "test_batch_size": "valid_batch_size",
@@ -33,8 +34,8 @@ _PAPER_NAMES = {
     "num_iterations": "epochs",
     "check_val_every_n_epoch": "validate_every",
 }
-_OWN_NAMES = ("steps", "seed", "accumulate", "num_workers", "clip_norm", "ema", "patience", "valid_subset")
-_OWN_GROUPS = ("model.", "optimizer.", "scheduler.", "blend.")
+_OWN_NAMES = ("steps", "seed", "blends", "accumulate", "num_workers", "clip_norm", "ema", "patience", "valid_subset")
+_OWN_GROUPS = ("model.", "optimizer.", "scheduler.", "loss.")
 
 
 def is_prepared(folder: Path) -> bool:

@@ -21,13 +21,14 @@ from ...loop.plugins import Plugin, Training
 from ...metrics.meshes import VertexError
 from ..base import Recipe
 from ..common import COMMON_OPTIONS, group, options_of, trainer_arguments
+from .blends import Blend, part_filters
 from .data import DATA_OPTIONS, MeshData
 from .model import SpectralAutoencoder
 from .networks import NETWORKS, CorrectedPCA, network_class
 from .prepared import is_prepared, options_in
 from .reconstruct import Reconstructor, reconstruct_files, size_of
 from .space import Space
-from .training import Blend, MeshPreviews, Steps
+from .training import MeshPreviews, Steps
 from ...run import Run
 from ...store.options import Maybe, flat, resolve
 from ...trainer.api import Trainer
@@ -47,10 +48,18 @@ _DEFAULTS = {
     "scheduler.warmup": 50,
     "model.name": "mlp",
     "model.latent": 16,
+    "loss.name": "distance",
+    "blends": 4,  # of each sample in a step
     "previews": 4,
     "interpolate": [],  # the names of two meshes
 }
-_OTHER_MODELS = {"optimizer.name": "adamw", "optimizer.lr": 0.002, "optimizer.weight_decay": 0.0, "blend.count": 0}
+_OTHER_MODELS = {
+    "optimizer.name": "adamw",
+    "optimizer.lr": 0.002,
+    "optimizer.weight_decay": 0.0,
+    "loss.name": "mse",
+    "blends": 0,
+}
 _PAPER = {
     "epochs": 10_000,
     "batch_size": 128,
@@ -63,7 +72,6 @@ _PAPER = {
     "model.name": "pooling",
     "model.pools": [256, 64, 32, 16],
     "model.channels": [16, 32, 64, 128],
-    "blend.count": 0,
 }
 
 
@@ -72,7 +80,7 @@ def _defaults(given: Mapping[str, Any]) -> dict[str, Any]:
     home = Path(os.path.abspath(os.path.expanduser(path))) if path and isinstance(path, str | os.PathLike) else None
     suggested = options_in(home, NETWORKS) if home and is_prepared(home) else {}
     kind = network_class(str(given.get("model.name") or suggested.get("model.name", "mlp")))
-    defaults = COMMON_OPTIONS | _DEFAULTS | DATA_OPTIONS | options_of(Blend, "blend.")
+    defaults = COMMON_OPTIONS | _DEFAULTS | DATA_OPTIONS
     defaults |= {} if kind is CorrectedPCA else _OTHER_MODELS
     own = {key: value for key, value in options_of(kind, "model.").items() if key != "model.frequencies"}
     defaults |= {key: value for key, value in own.items() if key != "model.name" and (value or key not in defaults)}
@@ -144,7 +152,7 @@ class Mesh(Recipe):
         return options
 
     def trainer(self, options: Mapping[str, Any]) -> Trainer:
-        blend, latent = Blend(**group(options, "blend")), options["model.latent"]
+        latent = options["model.latent"]
         data = MeshData(group(options, "data"), exclusions_of(options["exclude"]))
         network = _network(options, data.space.basis.shape[1])
         found = data.components(network.components if isinstance(network, CorrectedPCA) else max(64, 2 * latent))
@@ -152,7 +160,9 @@ class Mesh(Recipe):
         if isinstance(network, CorrectedPCA):
             network.start_from(torch.tensor(found["components"]), torch.tensor(found["deviations"] / scale))
         model = SpectralAutoencoder(network, data.space, found["mean"], scale)
-        steps = Steps(data.space, scale**2 / found["mean"].size, blend)
+        filters = part_filters(data.space.basis, found["components"])
+        blend = Blend(options["blends"], torch.tensor(found["components"]), filters)
+        steps = Steps(data.space, scale, blend, options["loss.name"].lower())
         return Trainer(
             model,
             **trainer_arguments(model, options, "valid/error_mm", "min"),

@@ -34,10 +34,14 @@ class Space:
             self._placed[device] = torch.from_numpy(self.basis).to(device), torch.from_numpy(detail).to(device)
         return self._placed[device]
 
+    def basis_on(self, device: torch.device) -> Tensor:
+        """The eigenvectors on a device. They are moved there once."""
+        return self._on(device)[0]
+
     def project(self, vertices: Tensor) -> Tensor:
         """The coefficients (..., K, 3) of meshes (..., vertices, 3)."""
         with torch.autocast(vertices.device.type, enabled=False):  # half precision would be out by millimetres
-            return (vertices.float().transpose(-1, -2) @ self._on(vertices.device)[0]).transpose(-1, -2)
+            return (vertices.float().transpose(-1, -2) @ self.basis_on(vertices.device)).transpose(-1, -2)
 
     def lift(self, coefficients: Tensor) -> Tensor:
         """The meshes that some coefficients stand for."""
