@@ -84,6 +84,7 @@ def test_a_step_fetches_its_numbers_once(tmp_path, monkeypatch):
 
     for name in ("tolist", "numpy", "cpu"):
         monkeypatch.setattr(torch.Tensor, name, counted(getattr(torch.Tensor, name)))
+    monkeypatch.setattr("trainlab.loop.measures._on_host", lambda tensor: False)
     plugins = [At(step, lambda: counts.append(fetches.count)) for step in (2, 17)]
     with fetches:
         without_validation(tmp_path, device="cpu", plugins=plugins).fit(steps=18)

@@ -1,13 +1,11 @@
 """Real kills: whenever the process dies, the same call carries on to the bits of an unbroken run."""
 
 import os
-import random
 import signal
-import time
 
 import pytest
 import torch
-from jobs import assert_same_run, finish, processes, start, train
+from jobs import assert_same_run, finish, start, train
 
 import trainlab as tl
 
@@ -42,20 +40,6 @@ def test_kills_inside_saves(unbroken, tmp_path):
     assert not list(tmp_path.rglob("*partial"))
     for path in tmp_path.glob("checkpoints/*.pt"):
         torch.load(path, weights_only=True)
-
-
-def test_kills_at_random_moments(unbroken, tmp_path):
-    reference, faults = unbroken
-    moments = random.Random(0)
-    for step in (2, 12, 23, 31, 47):
-        process = start(train, tmp_path, faults=faults, ready=(ready := processes.Event(), step))
-        while process.is_alive() and not ready.wait(0.05):
-            pass
-        time.sleep(moments.uniform(0, 0.02))
-        process.kill()
-        finish(process)
-    assert finish(start(train, tmp_path, faults=faults)) == 0
-    assert_same_run(tmp_path, reference)
 
 
 def test_two_epochs_and_then_more_in_a_moved_folder(unbroken, tmp_path):

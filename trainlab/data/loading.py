@@ -99,7 +99,8 @@ class Loader:
             for part, rank, own in share.split(request, rows):
                 kept = [*map(request.parts[part].__getitem__, own)]
                 places = torch.from_numpy(np.array(kept)) if subset is None else subset[kept]
-                loaded.batches.append(Batch([tensor[places] for tensor in tensors], kept, part, rank=rank))
+                data = [tensor.index_select(0, places) if tensor.is_cpu else tensor[places] for tensor in tensors]
+                loaded.batches.append(Batch(data, kept, part, rank=rank))
             return loaded
         draws = iter(request.draws or itertools.repeat(0))
         wanted = [list(zip(indexes, draws, strict=False)) for indexes in request.parts]

@@ -131,7 +131,7 @@ class _PerSample:
         each = self.unreduced.forward(output, target)
         if not each.ndim:
             return Loss(each)
-        each = each.reshape(len(each), -1)
+        each = each if each.ndim == 2 else each.reshape(len(each), -1)
         if stock.reduction in ("sum", "batchmean"):
             return Loss(each.sum(1), summed=stock.reduction == "sum")
         if not isinstance(stock, nn.CrossEntropyLoss | nn.NLLLoss) or target.is_floating_point():

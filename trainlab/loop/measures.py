@@ -16,17 +16,22 @@ import torch
 from torch import Tensor
 
 from ..data.batches import Batch
+from .gradients import total_norm
 from .logs import Logged
 from .losses import Loss
 from .results import Result
 
 # %% ../../nbs/loop/measures.ipynb #ab319821
+def _on_host(tensor: Tensor) -> bool:
+    return tensor.is_cpu
+
+
 def to_host(values: Sequence[Any]) -> list[Any]:
-    """`values` with each tensor as a number or a list. Those on the first tensor's device come in one transfer."""
-    tensors = [value for value in values if isinstance(value, Tensor)]
-    device = tensors[0].device if tensors else None
-    together = [tensor.reshape(-1) for tensor in tensors if tensor.device == device]
-    flat = iter(torch.cat(together).tolist() if together else ())
+    """`values` with each tensor as a number or a list. Those on one accelerator come in one transfer."""
+    if not (away := [value for value in values if isinstance(value, Tensor) and not _on_host(value)]):
+        return [value.tolist() if isinstance(value, Tensor) else value for value in values]
+    device = away[0].device
+    flat = iter(torch.cat([tensor.reshape(-1) for tensor in away if tensor.device == device]).tolist())
 
     def fetched(tensor: Tensor) -> Any:
         if tensor.device != device:
@@ -81,7 +86,6 @@ def _sums(losses: Sequence[Loss], batches: Sequence[Batch]) -> list[Any]:
     return [*(functools.reduce(operator.add, column) for column in zip(*each, strict=True)), losses[0].summed]
 
 
-@torch.no_grad()
 def tally(
     batches: Sequence[Batch],
     results: Sequence[Result],
@@ -99,9 +103,7 @@ def tally(
         for name in losses[0].terms:
             if all(name in loss.terms for loss in losses):
                 sums[name] = _sums([loss.terms[name] for loss in losses], batches)
-    norms = torch._foreach_norm([one.coalesce().values() if one.is_sparse else one for one in gradients])
-    device = norms[0].device
-    norm = torch.linalg.vector_norm(torch.stack([one if one.device == device else one.to(device) for one in norms]))
+    norm = total_norm(gradients)
     pairs = zip(batches, losses, strict=True)
     values = {batch.place: loss.values for batch, loss in pairs if loss.values.shape == (len(batch.indexes),)}
     spread = spread_on_device(results[0].output, results[0].target) if look and results else []

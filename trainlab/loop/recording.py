@@ -21,7 +21,7 @@ class SampleRecorder(Plugin):
 
     def __init__(self, streams: Collection[str] = ()) -> None:
         self.streams = streams
-        self._named: dict[str, set[int]] = defaultdict(set)
+        self._named: dict[str, bytearray] = defaultdict(bytearray)  # a flag for each index
 
     def on_step(self, training: Training, step: Step) -> None:
         for batch, values in step.phases[-1].samples:
@@ -37,10 +37,17 @@ class SampleRecorder(Plugin):
         indexes = batch.indexes
         if batch.given_names and batch.given_names != [str(index) for index in indexes]:
             indexes = list(map(_number_for, batch.names)) if role in self.streams else indexes
-            if new := [named for named in zip(indexes, batch.names, strict=False) if named[0] not in self._named[role]]:
-                training.writer.names(role, new)
-                self._named[role].update(indexes)
+            named = zip(indexes, batch.names, strict=False)
+            training.writer.names(role, named if role in self.streams else self._new(role, list(named)))
         training.writer.samples(role, training.row_epoch, indexes, values)
+
+    def _new(self, role: str, named: list[tuple[int, str]]) -> list[tuple[int, str]]:
+        flags = self._named[role]
+        flags.extend(bytes(max(0, max(named)[0] + 1 - len(flags))))
+        new = [one for one in named if not flags[one[0]]]
+        for index, _ in new:
+            flags[index] = 1
+        return new
 
 
 def _number_for(name: str) -> int:

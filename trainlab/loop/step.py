@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from ..data.batches import Batch, cloned, detached, to_device
 from ..data.seeds import seed_at
 from ..errors import TrainlabError, some
+from .gradients import apply_gradients, clear_gradients
 from .logs import Logged
 from .losses import Loss
 from .measures import Measures, tally
@@ -147,7 +148,7 @@ class Phaser:
             optimizers = [self.optimizers[name]] if name else list(self.optimizers.values())
             phase = Phase(index, name, optimizers, clip_norm=self.clip_norm)
             for optimizer in optimizers:
-                optimizer.zero_grad()
+                clear_gradients(optimizer)
         elif name != phase.name:
             raise TrainlabError("The batches of one step must yield their optimizers in one order.")
         return phase
@@ -223,7 +224,7 @@ class Stepper(Phaser):
         for gradient in phase.gradients if self.clip_value is not None else ():
             gradient.clamp_(-self.clip_value, self.clip_value)  # type: ignore[operator]
         for optimizer in phase.optimizers:
-            optimizer.step()
+            apply_gradients(optimizer)
         self.watch.lap("optimizer")
 
     def take(

@@ -31,7 +31,8 @@ def writing(path: Path) -> Iterator[None]:
             raise
         raise StorageError(
             f"Could not write {path}: {getattr(cause, 'strerror', None) or cause}. Nothing saved earlier is lost. "
-            "Check that the disk has space and that the folder may be written, then run the same call again."
+            "Check that the disk has space, and that the folder may be written and has not been moved. "
+            "Then run the same call again."
         ) from cause
 
 

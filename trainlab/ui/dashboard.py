@@ -130,6 +130,8 @@ class Following(Panel):
 _BLOCKED = "The buttons cannot respond while this cell runs. Jupyter's stop button saves and stops; start() has both."
 _HINT = "Click a point for that step's samples. Drag to zoom."
 _MOST_CHARTS = 24
+_MOST_IDLE = 5  # dashboards of ended runs: each holds its trainer, and so its model, perhaps on a GPU
+_displayed: list["Dashboard"] = []
 
 
 class Dashboard(Following):
@@ -162,6 +164,9 @@ class Dashboard(Following):
             super().display()
             self._most = _MOST_CHARTS
             self.refresh()
+        _displayed[:] = [*(one for one in _displayed if not one.closed and one is not self), self]
+        for old in [one for one in _displayed if not one._live][:-_MOST_IDLE]:
+            old.close()
 
     def state(self) -> object:
         return self.run.folder.history.position(), self.run.folder.about()

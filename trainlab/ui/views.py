@@ -137,7 +137,17 @@ def within(widget: widgets.Widget) -> Iterator[widgets.Widget]:
 
 # %% ../../nbs/ui/views.ipynb #13c714ae
 _NOTEBOOK_BYTES = 1_500_000
-_shown: list[tuple[str, str, "Panel"]] = []  # the cell, its execution, and the panel
+_shown: list[tuple[str, str, "Panel | _Closed"]] = []  # the cell, its execution, and the panel
+
+
+class _Closed:
+    """Stands for a closed panel whose snapshot is still in the notebook, so that its run and model can be freed."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+
+    def close(self) -> None:
+        pass
 
 
 class Panel:
@@ -183,10 +193,10 @@ class Panel:
         kernel = getattr(get_ipython(), "kernel", None)
         request = kernel.get_parent() if kernel else {}
         cell, execution = request.get("metadata", {}).get("cellId"), request.get("header", {}).get("msg_id", "")
-        for earlier in [entry for entry in _shown if entry[0] == cell and entry[1] != execution]:
-            _shown.remove(earlier)
-            if earlier[2] is not self and all(earlier[2] is not entry[2] for entry in _shown):
-                earlier[2].close()
+        earlier = {entry[2] for entry in _shown if entry[0] == cell and entry[1] != execution}
+        _shown[:] = [entry for entry in _shown if entry[0] != cell or entry[1] == execution]
+        for panel in earlier - {self, *(entry[2] for entry in _shown)}:
+            panel.close()
         _shown.extend([(cell, execution, self)] if cell else [])
         if charts:
             self._library.send({"content": "plotly"}, [plotly_js()])
@@ -196,7 +206,8 @@ class Panel:
 
     def close(self) -> None:
         """Give up the widgets. The snapshot stays."""
-        self.closed = True
+        self.closed, stand_in = True, _Closed(self._size)
+        _shown[:] = [(cell, execution, stand_in if panel is self else panel) for cell, execution, panel in _shown]
         for widget in list(within(self.widget)):
             for part in (widget, widget.layout, getattr(widget, "style", None)):
                 if part is not None:
