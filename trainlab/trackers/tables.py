@@ -37,7 +37,7 @@ def _sounds(folder: RunFolder, data: Any, row: int | None = None) -> dict[str, M
     rate = options.get("trainer.sample_rate")
     args, kwargs, target = Keys(options.get("trainer.input_keys"), options["trainer.target_key"]).split(data)
     for role, value in {"input": next(iter([*args, *kwargs.values()]), None), "target": target}.items():
-        value = value[row] if row is not None and getattr(value, "ndim", 0) and row < len(value) else value
+        value = value[row] if row is not None and getattr(value, "ndim", False) and row < len(value) else value
         if rate and (clip := as_clip(value)) is not None:
             found[role] = audio_media(clip[..., : _MOST_SECONDS * rate], rate)
     return found

@@ -60,14 +60,16 @@ def _cell(value: Any) -> Any:
 
 
 def _content(row: Row) -> dict[str, Any]:
+    import numpy as np
     import wandb
 
     content: dict[str, Any] = dict(row.scalars)
     content |= {_key(name): medium for name, preview in row.previews.items() if (medium := _cell(preview))}
-    content |= {name: wandb.Histogram(np_histogram=(one.counts, one.edges)) for name, one in row.histograms.items()}
+    for name, one in row.histograms.items():
+        content[name] = wandb.Histogram(np_histogram=(np.array(one.counts), np.array(one.edges)))
     for name, table in row.tables.items():
         columns: list[Any] = list(dict.fromkeys(column for line in table for column in line))
-        data = [[_cell(line.get(column)) for column in columns] for line in table]
+        data: list[Any] = [[_cell(line.get(column)) for column in columns] for line in table]
         try:  # W&B chooses a player by the column's type
             content[name] = wandb.Table(columns=columns, data=data)
         except TypeError:
