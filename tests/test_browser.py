@@ -265,3 +265,22 @@ def test_blocking_fit_incidents_and_names_as_text(browser, folder, open_notebook
     expect(report.root).to_have_css("color", "rgb(255, 255, 255)")
     expect(report.root).to_have_css("background-color", re.compile(r"^rgb\(\d\d?, \d\d?, \d\d?\)$"))
     report.page.close()
+
+
+def test_meshes_are_drawn_and_the_latent_slider_moves_them(folder, open_notebook):
+    options = {"data.cache": folder / "cache", "data.frequencies": 128, "progress": False, "threads": 1}
+    tl.recipe("mesh", options, steps=2, run_dir=folder / "mesh").fit()
+    write_notebook(folder / "mesh.ipynb", "import trainlab as tl\ntl.Run.open('mesh')")
+    panel = Panel(open_notebook("mesh.ipynb").run("Run.open"))
+    panel.tab("Previews")
+    (plot := panel.root.locator("[data-key=mesh] .js-plotly-plot")).scroll_into_view_if_needed()
+    expect(plot).to_contain_text("reconstruction · error_mm")
+    assert plot.evaluate("plot => plot._fullData.map(mesh => mesh.intensity?.length ?? 0)") == [0, 1229]
+
+    panel.root.get_by_label("Sample", exact=True).select_option(label="interpolation")
+    expect(plot).to_contain_text("in latent space")
+    corner = "plot => ['x', 'y', 'z'].map(axis => plot._fullData[1][axis][0])"
+    before, rail = plot.evaluate(corner), plot.locator(".slider-rail-touch-rect")
+    rail.click(position={"x": rail.bounding_box()["width"] / 2, "y": 8})
+    panel.until(lambda: plot.evaluate(corner) != before)
+    assert plot.evaluate("plot => plot._fullLayout.sliders[0].active") == 5

@@ -13,10 +13,12 @@ BRIEF = {
     "denoise": ["batch_size=3", "data.seconds=0.5", "metrics=[si_sdr]"],
     "samplernn": ["batch_size=3", "data.seconds=0.1", "window=64", "generate.count=0"],
     "ocr": ["batch_size=3", "export=false"],
+    "mesh": ["batch_size=3", "data.frequencies=32"],
 }
 
 
 def train(recipe, run_dir, *words):
+    words += (f"data.cache={run_dir}-cache",) * (recipe == "mesh")  # an empty one, so that the ranks race to fill it
     return captured("train", recipe, "--run-dir", run_dir, "steps=3", "valid_subset=3", *BRIEF[recipe], *words)
 
 

@@ -51,19 +51,21 @@ def mesh_figure(media: Mapping[str, Media]) -> Any:
 
     stored = [dict(np.load(io.BytesIO(medium.encode()))) for medium in media.values()]
     placed, traces, sliders, labels = _side_by_side([one["vertices"] for one in stored]), [], [], []
+    top = max(one[..., 2].max() for one in placed) + 0.05
     for at, (role, arrays, meshes) in enumerate(zip(media, stored, placed, strict=True)):
         trace = {"type": "mesh3d", "color": "#b8c0cc", "hoverinfo": "skip", **_coordinates(meshes[0])}
         trace |= dict(zip("ijk", arrays["faces"].T, strict=True))
         trace |= {"lighting": {"ambient": 0.6, "diffuse": 0.6, "specular": 0}}
+        trace["uid"] = f"plain{at}"  # plotly would keep the colours of a mesh that had this place before
         if "errors_mm" in arrays and len(meshes) == 1:
             errors = np.nan_to_num(arrays["errors_mm"].reshape(-1), posinf=0)
-            trace |= {"intensity": errors, "coloraxis": "coloraxis", "hoverinfo": None}
+            trace |= {"uid": f"coloured{at}", "intensity": errors, "coloraxis": "coloraxis", "hoverinfo": None}
             trace["hovertemplate"] = "%{intensity:.3g} mm<extra></extra>"
         traces.append(trace)
         sliders += [_slider(at, meshes)] if len(meshes) > 1 else []
-        place = {"x": meshes[..., 0].mean(), "y": 0, "z": 0.56, "yanchor": "bottom"}
+        place = {"x": meshes[..., 0].mean(), "y": 0, "z": top, "yanchor": "bottom"}
         labels.append({"text": _label(role, media[role].about()), "showarrow": False, **place})
-    reach = np.maximum(np.abs(np.concatenate([one.reshape(-1, 3) for one in placed])).max(0), 0.6)
+    reach = np.maximum(np.abs(np.concatenate([one.reshape(-1, 3) for one in placed])).max(0), max(top, 0.55) + 0.05)
     scene = {
         **{f"{axis}axis": {"visible": False, "range": [-end, end]} for axis, end in zip("xyz", reach, strict=True)},
         "aspectratio": dict(zip("xyz", 2 * reach, strict=True)),

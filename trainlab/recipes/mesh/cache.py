@@ -28,7 +28,9 @@ def content_key(*parts: Any) -> str:
             except OSError as error:
                 raise TrainlabError(f"{part} cannot be read: {error.strerror}.") from None
         elif isinstance(part, np.ndarray):
-            whole.update(f"{part.dtype}{part.shape}".encode() + hashlib.sha256(np.ascontiguousarray(part)).digest())
+            whole.update(
+                f"{part.dtype}{part.shape}".encode() + hashlib.sha256(np.ascontiguousarray(part).data).digest()
+            )
         else:
             whole.update(ascii([part]).encode())
     return whole.hexdigest()[:32]

@@ -59,7 +59,7 @@ def read_infos(folder: Path) -> dict[str, Any]:
 
 def options_in(folder: Path, models: Collection[str]) -> dict[str, Any]:
     """The options that a prepared dataset suggests, under trainlab's names. It may name one of `models`."""
-    found = {}
+    found: dict[str, Any] = {}
     for key, value in read_infos(folder).items():
         name = _PAPER_NAMES.get(key, key)
         value = f"{value} epochs" if key == "check_val_every_n_epoch" else value

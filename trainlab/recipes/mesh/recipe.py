@@ -89,7 +89,7 @@ def _defaults(given: Mapping[str, Any]) -> dict[str, Any]:
         suggested = {"steps": None, "scheduler.name": "constant"} | suggested
     typed = resolve(defaults, (f"{home}/infos.json", suggested))
     for key in suggested:
-        defaults[key] = Maybe(defaults[key].kind, typed[key]) if isinstance(defaults[key], Maybe) else typed[key]
+        defaults[key] = Maybe(old.kind, typed[key]) if isinstance(old := defaults[key], Maybe) else typed[key]
     return defaults
 
 
