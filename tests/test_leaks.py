@@ -1,6 +1,7 @@
 """Fifty trainings, started and stopped in one real kernel, leave nothing behind."""
 
 import json
+import time
 from pathlib import Path
 
 from jupyter_client.manager import run_kernel
@@ -30,7 +31,8 @@ model.ballast = torch.ones(2_000_000)  # 8 MB for each trainer that is kept
 trainer = tl.Trainer(model, torch.nn.L1Loss(), torch.optim.Adam(model.parameters()), train=Clips(), valid=Clips(),
                      num_workers=1, metrics=[tl.metrics.PESQ()], sample_rate=16000, previews=1,
                      validate_every="never" if number % 5 else "2 steps")
-display(trainer.start())
+trainer.start()
+display(trainer.run) if number % 2 == 0 else None
 """
 STOP = "trainer.advance(2); trainer.stop(); trainer.wait(); del trainer, model"
 
@@ -44,15 +46,18 @@ def test_fifty_trainings_leave_nothing_behind(tmp_path):
             assert reply["status"] == "ok", reply
             return "".join(message["content"].get("text", "") for message in shown)
 
-        run(SETUP)
-        held = []
-        for trainings in (15, 35):  # libraries load, and caches fill, in the first few
-            for number in range(trainings):
+        def holdings_after(numbers):
+            for number in numbers:
                 run(f"number = {number}{START}")
                 run(STOP)
-            held.append(json.loads(run("import time; time.sleep(3); print(json.dumps(holdings()))")))
-    print(held)
-    early, late = held
+            return json.loads(run("print(json.dumps(holdings()))"))
+
+        run(SETUP)
+        early = holdings_after(range(16))  # in which libraries load and caches fill
+        late, deadline = holdings_after(range(16, 50)), time.monotonic() + 40
+        allowed = early | {"MB": early["MB"] + 30}
+        while (grown := [kind for kind in late if late[kind] > allowed[kind]]) and time.monotonic() < deadline:
+            late = holdings_after([])  # the kernel closes the sockets of ended threads every ten seconds
+    print(early, late)
+    assert not grown
     assert len(list(Path(tmp_path, "runs").iterdir())) == 50
-    assert late.pop("MB") < early.pop("MB") + 30
-    assert all(late[kind] <= early[kind] for kind in early), held

@@ -4,6 +4,8 @@
 __all__ = ['Commands', 'Listener', 'Bookends', 'Driver']
 
 # %% ../../nbs/trainer/driver.ipynb #46ac01b2
+import ctypes
+import platform
 import threading
 import time
 import traceback
@@ -256,6 +258,12 @@ class Bookends(Listener):
 _SECONDS_BETWEEN_FLUSHES = 0.25
 
 
+def _return_memory() -> None:
+    """glibc keeps what each thread has freed, which over many trainings in one kernel comes to hundreds of MB."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 class Driver(Bookends):
     """Trains an open run, and closes it."""
 
@@ -294,6 +302,7 @@ class Driver(Bookends):
             try:
                 self._end()
             finally:
+                _return_memory()
                 on_close()
                 self.gate.end()
         if refused:
