@@ -275,7 +275,7 @@ def test_meshes_are_drawn_and_the_latent_slider_moves_them(folder, open_notebook
     panel.tab("Previews")
     (plot := panel.root.locator("[data-key=mesh] .js-plotly-plot")).scroll_into_view_if_needed()
     expect(plot).to_contain_text("reconstruction · error_mm")
-    assert plot.evaluate("plot => plot._fullData.map(mesh => mesh.intensity?.length ?? 0)") == [0, 1229]
+    assert plot.evaluate("plot => plot._fullData.map(mesh => new Set(mesh.intensity).size > 1000)") == [False, True]
 
     panel.root.get_by_label("Sample", exact=True).select_option(label="interpolation")
     expect(plot).to_contain_text("in latent space")

@@ -40,6 +40,9 @@ def _slider(trace: int, meshes: np.ndarray) -> dict[str, Any]:
     return {"steps": steps, "x": 0.2, "len": 0.6, "y": 0, "currentvalue": {"visible": False}, "pad": {"t": 4, "b": 4}}
 
 
+_GREY = "#b8c0cc"
+
+
 def _label(role: str, about: Mapping[str, Any]) -> str:
     scores = [f"{name} {words(value)}" for name, value in about.get("scores", {}).items()]
     return plotly_text(" · ".join([words(about.get("caption")) or role, *scores]))
@@ -53,14 +56,15 @@ def mesh_figure(media: Mapping[str, Media]) -> Any:
     placed, traces, sliders, labels = _side_by_side([one["vertices"] for one in stored]), [], [], []
     top = max(one[..., 2].max() for one in placed) + 0.05
     for at, (role, arrays, meshes) in enumerate(zip(media, stored, placed, strict=True)):
-        trace = {"type": "mesh3d", "color": "#b8c0cc", "hoverinfo": "skip", **_coordinates(meshes[0])}
+        trace = {"type": "mesh3d", "hoverinfo": "skip", **_coordinates(meshes[0])}
         trace |= dict(zip("ijk", arrays["faces"].T, strict=True))
         trace |= {"lighting": {"ambient": 0.6, "diffuse": 0.6, "specular": 0}}
-        trace["uid"] = f"plain{at}"  # plotly would keep the colours of a mesh that had this place before
         if "errors_mm" in arrays and len(meshes) == 1:
             errors = np.nan_to_num(arrays["errors_mm"].reshape(-1), posinf=0)
-            trace |= {"uid": f"coloured{at}", "intensity": errors, "coloraxis": "coloraxis", "hoverinfo": None}
+            trace |= {"intensity": errors, "coloraxis": "coloraxis", "hoverinfo": None}
             trace["hovertemplate"] = "%{intensity:.3g} mm<extra></extra>"
+        else:  # with no scale of its own, plotly would use that of the mesh that had this place before
+            trace |= {"intensity": np.zeros(meshes.shape[1], np.uint8), "colorscale": [_GREY] * 2, "showscale": False}
         traces.append(trace)
         sliders += [_slider(at, meshes)] if len(meshes) > 1 else []
         place = {"x": meshes[..., 0].mean(), "y": 0, "z": top, "yanchor": "bottom"}
