@@ -1,4 +1,4 @@
-"""A run folder that a release wrote opens, whole, and resumes in every later release. Never make these folders again."""
+"""A run folder that a release wrote opens, whole, and resumes in every later release. Never remake one."""
 
 import shutil
 from pathlib import Path
@@ -84,6 +84,6 @@ def test_it_resumes_as_if_unbroken(folder, tmp_path):
     resumed = trainer_for(folder).fit(steps=15)
     unbroken = train_to_step_8(trainer_for(tmp_path / "new")).fit(steps=15)
     # Another processor or a later torch may round differently.
-    losses = [run.history("train/loss")["value"].to_numpy() for run in (resumed, unbroken)]
+    losses = [run.history("train/loss")["value"].tolist() for run in (resumed, unbroken)]
     torch.testing.assert_close(*losses, rtol=1e-3, atol=0)
     assert resumed.sample_losses()["sample"].tolist() == unbroken.sample_losses()["sample"].tolist()

@@ -25,7 +25,7 @@ def peak_mb():
 
 
 class Laps(tl.Plugin):
-    """Every 1,000 steps, the time that they took over that of a fixed piece of work, which cancels the machine's drift."""
+    """Times each 1,000 steps beside a fixed piece of work, which cancels the machine's drift."""
 
     def __init__(self):
         self._laps, self._since, self._model = [], time.process_time(), nn.Linear(1, 1)

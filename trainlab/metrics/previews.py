@@ -53,6 +53,9 @@ def audio_media(
     return Media("audio", ".wav", functools.partial(_encode, clip, sample_rate), about)
 
 # %% ../../nbs/metrics/previews.ipynb #b470b886
+_MOST_SECONDS = 120  # of a clip; a player shows no more
+
+
 class AudioPreviews(Plugin):
     """Previews the first `count` samples of an evaluator whose batches hold one sample each."""
 
@@ -81,7 +84,9 @@ class AudioPreviews(Plugin):
 
     def _write(self, training: Training, name: str, given: Mapping[str, Any]) -> None:
         first_rows = {role: value[0] for role, value in given.items() if isinstance(value, torch.Tensor) and value.ndim}
-        clips = {role: clip for role, value in first_rows.items() if (clip := as_clip(value)) is not None}
+        found = {role: as_clip(value) for role, value in first_rows.items()}
+        most = _MOST_SECONDS * self.sample_rate
+        clips = {role: clip[..., :most].copy() for role, clip in found.items() if clip is not None}
         media = {
             role: audio_media(clip, self.sample_rate, None if role == "target" else clips.get("target"), self.metrics)
             for role, clip in clips.items()

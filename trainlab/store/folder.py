@@ -56,6 +56,11 @@ class RunFolder:
         about.setdefault("created", time.strftime("%Y-%m-%dT%H:%M:%S%z"))
         publish(self.path / "run.json", strict_json(about | changes).encode())
 
+    def amend(self, **changes: Any) -> None:
+        """The same, but a folder that has been moved away is not made again."""
+        if self.exists():
+            self.describe(**changes)
+
     def _lock(self) -> filelock.BaseFileLock:
         return filelock.FileLock(self.path / ".trainlab-lock", thread_local=False)
 

@@ -179,7 +179,7 @@ class RunWriter(Rows):
 
     def describe(self, **changes: Any) -> None:
         """Change entries of `run.json`."""
-        self._jobs.add(lambda: self.folder.describe(**changes))
+        self._jobs.add(lambda: self.folder.amend(**changes))
 
     def flush(self) -> None:
         """Hand the rows so far to the writer's thread."""

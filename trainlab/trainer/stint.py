@@ -241,6 +241,6 @@ class Stint:
             raise
         finally:
             with suppress(TrainlabError):  # on a full disk the first error is the one to report
-                self.folder.describe(status=status, reason=redacted(reason), traceback=redacted(traceback))
+                self.folder.amend(status=status, reason=redacted(reason), traceback=redacted(traceback))
             self.writer.close()
             self.parts.tracking.close(status, reason)
