@@ -20,7 +20,7 @@ def part_filters(basis: np.ndarray, components: np.ndarray, count: int = 32) -> 
         vectors, generator = torch.from_numpy(basis), torch.Generator().manual_seed(0)
         smooth = vectors[:, 1:9] * (len(vectors) / 8) ** 0.5
         parts = torch.sigmoid(3 * torch.randn(count, smooth.shape[1], generator=generator) @ smooth.T)
-        movements = torch.from_numpy(components).transpose(1, 2) @ vectors.T
+        movements = torch.from_numpy(components).transpose(1, 2).contiguous() @ vectors.T
         return torch.stack([(movements * part).flatten(1) @ movements.flatten(1).T for part in parts])
 
 # %% ../../../nbs/recipes/mesh/blends.ipynb #6a6af6ad

@@ -16,6 +16,11 @@ from ...errors import TrainlabError
 from ...store.files import publish
 
 # %% ../../../nbs/recipes/mesh/space.ipynb #7570f30d
+def _mixed_rows(points: Tensor, matrix: Tensor) -> Tensor:
+    # Contiguous, a whole batch is one product. Otherwise each mesh reads the matrix again.
+    return (points.float().transpose(-1, -2).contiguous() @ matrix).transpose(-1, -2).contiguous()
+
+
 @dataclass(eq=False, repr=False)
 class Space:
     """Eigenvectors as (vertices, K), the triangles, and the `detail` (vertices, 3) that going back adds, in metres."""
@@ -41,13 +46,13 @@ class Space:
     def project(self, vertices: Tensor) -> Tensor:
         """The coefficients (..., K, 3) of meshes (..., vertices, 3)."""
         with torch.autocast(vertices.device.type, enabled=False):  # half precision would be out by millimetres
-            return (vertices.float().transpose(-1, -2) @ self.basis_on(vertices.device)).transpose(-1, -2)
+            return _mixed_rows(vertices, self.basis_on(vertices.device))
 
     def lift(self, coefficients: Tensor) -> Tensor:
         """The meshes that some coefficients stand for."""
         basis, detail = self._on(coefficients.device)
         with torch.autocast(coefficients.device.type, enabled=False):
-            return (coefficients.float().transpose(-1, -2) @ basis.T).transpose(-1, -2) + detail
+            return _mixed_rows(coefficients, basis.T) + detail
 
     def with_detail_of(self, mesh: np.ndarray) -> "Space":
         """A space in which `mesh` loses nothing."""
