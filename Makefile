@@ -4,7 +4,7 @@ READY := .venv/.ready
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: setup demo lab export test lint test-notebooks test-processes bench
+.PHONY: setup demo lab export test lint test-notebooks test-processes coverage bench
 
 setup: $(READY)
 
@@ -40,6 +40,13 @@ test-notebooks: $(READY)
 
 test-processes: $(READY)
 	$(BIN)/pytest
+
+coverage: $(READY)
+	$(BIN)/coverage erase
+	OMP_NUM_THREADS=1 $(BIN)/coverage run tests/run_cells.py
+	$(BIN)/coverage run -m pytest
+	$(BIN)/coverage combine --quiet
+	$(BIN)/coverage report --skip-covered --show-missing
 
 # One after another: measure when nothing else runs.
 bench: $(READY)

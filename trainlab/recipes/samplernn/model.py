@@ -145,8 +145,11 @@ class SampleRNN(nn.Module):
 
     def predict(self, contexts: Tensor, above: Tensor) -> Tensor:
         """The logits of the sample after each of `contexts`, which have the shape (..., context)."""
-        first = self.first(self.embedding(contexts).flatten(-2)) + above
-        return self.last(self.second(first.relu()).relu())
+        return self._logits(self.embedding(contexts).flatten(-2), above)
+
+    def _logits(self, embedded: Tensor, above: Tensor) -> Tensor:
+        first = self.first(embedded.reshape(-1, embedded.shape[-1])).add_(above.reshape(-1, above.shape[-1]))
+        return self.last(self.second(first.relu_()).relu_()).unflatten(0, embedded.shape[:-1])
 
     def forward(self, levels: Tensor, state: dict[str, Any] | None = None) -> tuple[Tensor, dict[str, Any]]:
         """The logits of each of `levels` (batch, time) given those before it, and the state to go on from.
@@ -158,4 +161,8 @@ class SampleRNN(nn.Module):
             functional.pad(levels, (0, -length % self.frame_sizes[0]), value=self.quantiser.silence), state
         )
         before = torch.cat([state["recent"][:, -self.context :], levels[:, :-1]], 1)
-        return self.predict(before.unfold(1, self.context, 1), above[:, :length]), after
+        width = (
+            self.embedding.embedding_dim
+        )  # each level is looked up once, and not once for each context that it is in
+        embedded = self.embedding(before).flatten(1).unfold(1, self.context * width, width)
+        return self._logits(embedded, above[:, :length]), after
