@@ -18,7 +18,7 @@ from torch.utils.data import Dataset
 
 from ...data.packing import write_shards
 from ...data.shards import Shards
-from ...errors import TrainlabError, TrainlabWarning
+from ...errors import TrainlabError, TrainlabWarning, some
 from ...metrics.meshes import mesh_media
 from .cache import cached, content_key, read_entry
 from .files import MESH_SUFFIXES, Meshes, metres_in, read_folder, read_npz
@@ -128,6 +128,14 @@ def _read_meshes(path: Path, unit: str | None, cache: str | None) -> Meshes:
     return read_npz(path, unit)
 
 
+def _misshapen(meshes: Meshes) -> list[str]:
+    """The meshes whose edges are nothing like the others' in length, as with another unit or order of vertices."""
+    start, end = meshes.faces[:: len(meshes.faces) // 500 + 1, :2].T
+    lengths = np.array([np.linalg.norm(1.0 * one[start] - one[end], axis=1).mean() for one in meshes.vertices])
+    usual = np.median(lengths)
+    return [name for name, length in zip(meshes.names, lengths, strict=True) if not usual / 2 <= length <= 2 * usual]
+
+
 def _write(meshes: Meshes, space: Space, held: np.ndarray, entry: Path) -> None:
     def sample(at: int) -> dict[str, Any]:
         vertices = torch.from_numpy(meshes[at])
@@ -165,12 +173,17 @@ class MeshData:
     def __init__(self, options: Mapping[str, Any], exclude: Collection[str] = ()) -> None:
         self.path, self._cache = Path(options["path"] or data_samples() / "mesh"), options["cache"]
         self._meshes: Meshes | None = None
+        self._odd: list[str] = []
         if is_prepared(self.path):
             self._open_prepared(options["frequencies"], metres_in(options["unit"]))
         else:
             self._prepare(_read_meshes(self.path, options["unit"], self._cache), options)
         left_out = set(exclude)
         self._used = [at for at, name in enumerate(self.train.names) if left_out.isdisjoint((name, f"train/{name}"))]
+        if odd := [name for name in self._odd if name not in left_out]:
+            message = f"The edges of {some(odd, 10)} are over twice or under half as long as the other meshes'."
+            advice = "Is the unit or the order of the vertices wrong? exclude= leaves meshes out."
+            warnings.warn(f"{message} {advice}", TrainlabWarning, stacklevel=2)
         if self._meshes and options["detail"]:
             self.train.space = self.valid.space = self.space.with_detail_of(self._components(1, True)["mean"])
 
@@ -181,7 +194,7 @@ class MeshData:
 
     def _prepare(self, meshes: Meshes, options: Mapping[str, Any]) -> None:
         held = held_out_stretches(len(meshes.names), options["valid_fraction"], options["stretches"])
-        count = meshes.vertices.shape[1]
+        count, self._odd = meshes.vertices.shape[1], _misshapen(meshes)
         frequencies = min(FREQUENCIES, count) if options["frequencies"] is None else options["frequencies"]
         space = Space(cached_eigenvectors(count, meshes.faces, frequencies, self._cache), meshes.faces)
         self._key = content_key(meshes.names, meshes.vertices, meshes.metres, space.basis, held)
