@@ -107,7 +107,7 @@ class _Sources:
     @staticmethod
     def _taken(length: int, speed: float) -> int:
         """About how many samples last `length` at `speed`, rounded to a size that the FFT is quick at."""
-        return length if speed == 1 else scipy.fft.next_fast_len(max(round(length * speed), 1))
+        return length if speed == 1 else scipy.fft.next_fast_len(max(round(length * speed), 1), real=True)
 
 # %% ../../nbs/data/mixing.ipynb #450fa31e
 _SILENCE, _USUAL_LEVEL = 1e-5, 0.05
@@ -120,7 +120,8 @@ class MixedAudio(Dataset[tuple[torch.Tensor, torch.Tensor]]):
     Items last `seconds`, or as long as their file if that is None, and have an SNR within `snr_db`. `names` and
     `noise_names` choose files by relative name, and `noise_span` the part of each noise file, from 0 to 1.
     Each clean file gives `repeats` items. With a `seed` an index always gives the same mix. `normalize` divides both
-    signals by the noisy one's standard deviation. Up to `cache_mb` of decoded audio is kept in each process.
+    signals by the noisy one's standard deviation. The target keeps `keep_noise` times the noise, which teaches a model
+    to turn noise down by that much and no further. Up to `cache_mb` of decoded audio is kept in each process.
     """
 
     def __init__(
@@ -136,6 +137,7 @@ class MixedAudio(Dataset[tuple[torch.Tensor, torch.Tensor]]):
         noise_span: Sequence[float] = (0.0, 1.0),
         repeats: int = 1,
         augment: Augmentation | bool = False,
+        keep_noise: float = 0.0,
         normalize: bool = False,
         seed: int | None = None,
         cache_mb: float = 256,
@@ -145,13 +147,14 @@ class MixedAudio(Dataset[tuple[torch.Tensor, torch.Tensor]]):
             ("seconds", seconds, seconds is None or 0 < seconds < math.inf, "positive, or None for whole clips"),
             ("snr_db", snr_db, _is_range(snr_db, -200, 200), "a lowest and a highest SNR, such as (0, 15)"),
             ("noise_span", noise_span, _is_range(noise_span, 0, 1) and noise_span[0] < noise_span[1], "like (0, 0.8)"),
+            ("keep_noise", keep_noise, 0 <= keep_noise < 1, "a gain from 0 to below 1, such as 0.1 for -20 dB"),
             ("repeats", repeats, repeats >= 1, "at least 1"),
             ("seed", seed, seed is None or seed >= 0, "0 or more, or None for new mixes every time"),
         ):
             if not valid:
                 raise TrainlabError(f"'{name}' is {value}. It must be {wanted}.")
         self.sample_rate, self.seconds, self.snr_db = sample_rate, seconds, tuple(snr_db)
-        self.repeats, self.normalize, self.seed = repeats, normalize, seed
+        self.repeats, self.keep_noise, self.normalize, self.seed = repeats, keep_noise, normalize, seed
         self.augment = Augmentation() if augment is True else augment or None
         speech = _Clips(clean, names, sample_rate, cache_mb * 1e6 / 2)
         noises = _Clips(noise, noise_names, sample_rate, cache_mb * 1e6 / 2)
@@ -185,7 +188,8 @@ class MixedAudio(Dataset[tuple[torch.Tensor, torch.Tensor]]):
             clean = self._sources.draw_speech(rng, speaking, length)
             noise = self._sources.draw_noise(rng, int(noise_index), speaking, len(clean))
             level = _rms(clean)
-            noisy = clean + noise * ((level if level > _SILENCE else _USUAL_LEVEL) * 10 ** (-snr / 20))
+            noise = noise * ((level if level > _SILENCE else _USUAL_LEVEL) * 10 ** (-snr / 20))
+            noisy, clean = clean + noise, clean + self.keep_noise * noise
             gain = 10 ** (-rng.uniform(0, self.augment.level_db) / 20) if self.augment else 1.0
             gain = 1 / std_scale(noisy) if self.normalize else gain / max(1, gain * np.abs(noisy).max())
             return torch.tensor(noisy * gain, dtype=torch.float32), torch.tensor(clean * gain, dtype=torch.float32)

@@ -32,9 +32,10 @@ DATA_OPTIONS = {
     "data.sample_rate": 16000,
     "data.seconds": 2.0,
     "data.normalize": False,
-    "data.snr_db": [-5.0, 20.0],  # from here on, for mixing only
+    "data.snr_db": [-8.0, 18.0],  # from here on, for mixing only
     "data.valid_snr_db": [0.0, 15.0],
     "data.augment": True,
+    "data.keep_noise": 0.04,  # in training targets, to match the model's floor
 }
 _SAMPLE_SPEAKER = "fr_f_june"
 _NOISE_FOR_TRAINING = 0.8  # of each file; validation hears the rest
@@ -115,6 +116,7 @@ def denoise_datasets(data: Mapping[str, Any]) -> dict[str, Any]:
             seconds=data["seconds"],
             snr_db=data["snr_db"],
             augment=data["augment"],
+            keep_noise=data["keep_noise"],
         ),
         "valid": own_valid
         or mixed(names=for_validation, noise_span=(edge, 1), seconds=None, snr_db=data["valid_snr_db"], seed=0),

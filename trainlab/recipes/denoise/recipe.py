@@ -79,7 +79,7 @@ _DEFAULTS = {
     "batch_size": 8,
     "clip_norm": Maybe(float, 1.0),
     "valid_subset": Maybe(int, 100),
-    "validate_every": "200 steps",
+    "validate_every": "300 steps",
     "optimizer.name": "muon",
     "optimizer.lr": 0.01,
     "optimizer.weight_decay": 0.05,
@@ -91,11 +91,46 @@ _DEFAULTS = {
     "score_training_every": Maybe(str),
 }
 _LOSS = {"loss.compressed": 1.0, "loss.envelope": 0.05}
-_PRESETS: dict[str, dict[str, Any]] = {
-    "demucs": {"model.name": "demucs"},
-    "long": {"steps": 5000, "scheduler.steps": 5000, "validate_every": "1000 steps", "threads": 1, "num_workers": 1},
+_FOR_SPECTRAL = {
+    "threads": Maybe(int, 1),  # a second one mostly waits, and takes its core from loading and scoring
+    "loss.suppression": 1.0,
 }
-_FOR_DEMUCS = {"batch_size": 4, "optimizer.lr": 0.005, "loss.si_sdr": 0.005, "data.snr_db": [-5.0, 15.0]}
+_FOR_DEMUCS = {
+    "batch_size": 4,
+    "optimizer.lr": 0.005,
+    "loss.si_sdr": 0.005,
+    "data.snr_db": [-5.0, 15.0],
+    "data.keep_noise": 0.0,
+}
+_LONG = {
+    "steps": 6000,
+    "scheduler.steps": 6000,
+    "scheduler.warmup": 100,
+    "validate_every": "1000 steps",
+    "num_workers": 1,
+    "ema": 0.998,
+    "model.groups": 16,
+    "model.channels": 48,
+}
+_VOICEBANK_GPU = {  # not yet run
+    "data.path": "VoiceBank-DEMAND",
+    "data.valid_speakers": ["p226", "p287"],
+    "data.seconds": 3.0,
+    "steps": 40_000,
+    "scheduler.steps": 40_000,
+    "scheduler.warmup": 500,
+    "validate_every": "2000 steps",
+    "valid_subset": 300,
+    "batch_size": 32,
+    "num_workers": 8,
+    "optimizer.lr": 0.003,
+    "ema": 0.999,
+    "model.groups": 16,
+    "model.channels": 96,
+    "model.hidden": 256,
+    "model.layers": 2,
+    "model.floor": 0.0,
+}
 
 
 def _metrics(names: Sequence[str], rate: int) -> list[Any]:
@@ -130,7 +165,7 @@ class Denoise(Recipe):
     """Speech denoising."""
 
     name = "denoise"
-    presets = _PRESETS
+    presets = {"demucs": {"model.name": "demucs"}, "long": _LONG, "voicebank-gpu": _VOICEBANK_GPU}
     paths = (
         *Recipe.paths,
         *(f"data.{key}" for key in ("path", "noisy", "clean", "noise", "valid_noisy", "valid_clean", "preview")),
@@ -139,7 +174,7 @@ class Denoise(Recipe):
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         model = chosen("model", given.get("model.name", "spectral"), _MODELS)
         parts = options_of(model, "model.") | options_of(WeightedLoss, "loss.") | _LOSS | DATA_OPTIONS
-        return COMMON_OPTIONS | _DEFAULTS | parts | (_FOR_DEMUCS if model is Demucs else {})
+        return COMMON_OPTIONS | _DEFAULTS | parts | (_FOR_DEMUCS if model is Demucs else _FOR_SPECTRAL)
 
     def trainer(self, options: Mapping[str, Any]) -> Trainer:
         data, model = group(options, "data"), _model(options)

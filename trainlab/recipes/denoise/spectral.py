@@ -12,29 +12,43 @@ from torch.nn import functional
 from ...errors import TrainlabError
 
 # %% ../../../nbs/recipes/denoise/spectral.ipynb #74397f17
-class _Fourier(nn.Module):
-    """A short-time Fourier transform with square-root Hann frames. Real parts come before imaginary ones."""
+def _fft_serves(values: Tensor) -> bool:
+    return not (torch.jit.is_tracing() or torch.compiler.is_compiling()) and values.dtype.itemsize >= 4
 
+
+class _Fourier(nn.Module):
+    """A short-time Fourier transform with square-root Hann frames, as real and imaginary (batch, frames, bins)."""
+
+    taper: Tensor
     analysis: Tensor
     synthesis: Tensor
 
     def __init__(self, window: int) -> None:
         super().__init__()
         self.hop = window // 2
-        waves = np.fft.rfft(np.diag(np.sin(np.pi * np.arange(window) / window)))
+        taper = np.sin(np.pi * np.arange(window) / window)
+        waves = np.fft.rfft(np.diag(taper))
         analysis = np.concatenate([waves.real, waves.imag], axis=1)
         mirrored = np.tile(np.r_[1, np.full(self.hop - 1, 2), 1], 2)  # inner bins stand for negative frequencies too
-        for name, matrix in (("analysis", analysis), ("synthesis", (analysis * mirrored / window).T)):
+        for name, matrix in (("taper", taper), ("analysis", analysis), ("synthesis", (analysis * mirrored / window).T)):
             self.register_buffer(name, torch.tensor(matrix, dtype=torch.float32).contiguous(), persistent=False)
 
-    def forward(self, samples: Tensor) -> Tensor:
+    def forward(self, samples: Tensor) -> tuple[Tensor, Tensor]:
         padded = functional.pad(samples, (self.hop, 2 * self.hop - 1))
+        if _fft_serves(samples):
+            spectrum = torch.fft.rfft(padded.unfold(1, 2 * self.hop, self.hop) * self.taper)
+            return spectrum.real.contiguous(), spectrum.imag.contiguous()
         halves = padded[:, : padded.shape[1] // self.hop * self.hop].reshape(samples.shape[0], -1, self.hop)
-        return torch.cat([halves[:, :-1], halves[:, 1:]], 2) @ self.analysis
+        spectrum = torch.cat([halves[:, :-1], halves[:, 1:]], 2) @ self.analysis
+        return spectrum[..., : self.hop + 1], spectrum[..., self.hop + 1 :]
 
-    def inverse(self, spectrum: Tensor) -> Tensor:
-        frames = spectrum @ self.synthesis
-        return (frames[:, :-1, self.hop :] + frames[:, 1:, : self.hop]).flatten(1)
+    def inverse(self, real: Tensor, imaginary: Tensor) -> Tensor:
+        if _fft_serves(real):
+            frames = torch.fft.irfft(torch.complex(real, imaginary)) * self.taper
+        else:
+            frames = torch.cat([real, imaginary], 2) @ self.synthesis
+        starts, ends = frames.split(self.hop, 2)
+        return (ends[:, :-1] + starts[:, 1:]).flatten(1)
 
 # %% ../../../nbs/recipes/denoise/spectral.ipynb #c11cb42b
 _BANDS = 128
@@ -83,15 +97,21 @@ class SpectralDenoiser(nn.Module):
     """A causal network that masks the spectrogram, from (batch, samples) to the same shape.
 
     Frames are `window` samples long; about 32 ms suits speech, so 256 at 8 kHz and 1536 at 48 kHz. The 128 bands form
-    `groups` groups with `channels` features each, and the LSTM has `layers` layers of `hidden` units. An output sample
-    depends on at most `lookahead` later input samples.
+    `groups` groups with `channels` features each, and the LSTM has `layers` layers of `hidden` units. Gains run from
+    `floor` to 1. An output sample depends on at most `lookahead` later input samples.
     """
 
     to_bands: Tensor
     to_bins: Tensor
 
     def __init__(
-        self, window: int = 512, hidden: int = 128, layers: int = 1, channels: int = 64, groups: int = 8
+        self,
+        window: int = 512,
+        hidden: int = 128,
+        layers: int = 1,
+        channels: int = 64,
+        groups: int = 8,
+        floor: float = 0.04,
     ) -> None:
         super().__init__()
         for name, value, valid, wanted in (
@@ -100,10 +120,11 @@ class SpectralDenoiser(nn.Module):
             ("layers", layers, layers >= 1, "at least 1"),
             ("channels", channels, channels >= 1, "at least 1"),
             ("groups", groups, groups in (1, 2, 4, 8, 16, 32, 64), "a power of two from 1 to 64"),
+            ("floor", floor, 0 <= floor < 1, "a gain from 0 to below 1, such as 0.1 for -20 dB"),
         ):
             if not valid:
                 raise TrainlabError(f"The model's '{name}' is {value}. It must be {wanted}.")
-        self.groups, self.lookahead = groups, window - 1
+        self.groups, self.floor, self.lookahead = groups, floor, window - 1
         self.fourier = _Fourier(window)
         weights = _band_weights(window // 2 + 1)
         self.register_buffer("to_bands", (weights / weights.sum(1, keepdim=True)).T.contiguous(), persistent=False)
@@ -119,14 +140,13 @@ class SpectralDenoiser(nn.Module):
 
     def forward(self, noisy: Tensor) -> Tensor:
         """The denoised clips, aligned with `noisy` and at its level."""
-        spectrum = self.fourier(noisy)
-        bins = self.to_bins.shape[1]
-        squares = spectrum * spectrum
-        features = self._grouped(_features((squares[..., :bins] + squares[..., bins:]) @ self.to_bands))
+        real, imaginary = self.fourier(noisy)
+        features = self._grouped(_features((real * real + imaginary * imaginary) @ self.to_bands))
         local = (self.encoder(features) + self.position).relu()
         context = self.scatter(self.lstm(self.gather(local.flatten(2)))[0]).reshape_as(local)
-        gains = (self.decoder(local + context) + self.shortcut(features)).flatten(2).sigmoid() @ self.to_bins
-        return self.fourier.inverse(spectrum * torch.cat([gains, gains], 2))[:, : noisy.shape[1]]
+        shares = (self.decoder(local + context) + self.shortcut(features)).flatten(2).sigmoid()
+        gains = (self.floor + (1 - self.floor) * shares) @ self.to_bins
+        return self.fourier.inverse(real * gains, imaginary * gains)[:, : noisy.shape[1]]
 
     def _grouped(self, features: Tensor) -> Tensor:
         """The features of each group's bands and of half of each neighbour's: (batch, frames, groups, features)."""
