@@ -33,7 +33,9 @@ def _recipe_of(source: Path, checkpoint: str) -> Any:
 def predict(
     source: Annotated[Path, typer.Argument(metavar="RUN_OR_EXPORT", help="The folder of a run or of an export.")],
     inputs: Annotated[list[Path], typer.Argument(metavar="INPUT...", help="Files or folders.")],
-    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Where results go. For denoise: denoised/.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Where results go. By default denoised/ or reconstructed/.")
+    ] = None,
     checkpoint: Which = "best",
     as_json: AsJson = False,
 ) -> None:
