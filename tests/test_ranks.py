@@ -214,3 +214,61 @@ def test_torchrun_restarts_a_killed_rank(tmp_path):
     assert done.stdout.count("Resuming") == 1 and "find_unused_parameters" not in done.stderr
     on_ranks(2, troubled, tmp_path / "unbroken")
     assert_same_run(tmp_path / "restarted", tmp_path / "unbroken")
+
+
+class Centred(nn.Module):
+    """A loss with a running centre, as DINO's has."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(2, 3))
+
+    def forward(self, output, target):
+        loss, self.centre = nn.functional.cross_entropy(output - self.centre, target), output.detach().mean(0)
+        return loss
+
+
+def adversarial(run_dir):
+    """The generator's backward pass goes through the critic, and the last batch leaves rank 1 with nothing."""
+    torch.manual_seed(0)
+    pair = nn.ModuleDict({"critic": nn.Linear(2, 1), "generator": nn.Linear(6, 2), "idle": nn.Linear(1, 1)})
+    optimizers = {name: torch.optim.SGD(part.parameters(), 0.1, weight_decay=0.1) for name, part in pair.items()}
+    optimizers["critic"].add_param_group(optimizers.pop("idle").param_groups[0])
+
+    def step(pair, batch):
+        fake = pair.generator(batch[0])
+        yield optimizers["critic"], (pair.critic(fake.detach()) - pair.critic(batch[1])).sigmoid()
+        yield optimizers["generator"], -pair.critic(fake).sigmoid()
+
+    options = {"train": Augmented(13, faults=True), "batch_size": 4, "train_step": step, "device": "cpu"}
+    tl.Trainer(pair, None, optimizers, run_dir=run_dir, progress=False, **options).fit(2)
+    return pair.state_dict()
+
+
+class ByRank(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return (Labelled(8)[index] for index in range(tl.rank(), 8, 2))
+
+
+def other_shapes(root):
+    for name, epochs in [("unbroken", 2), ("resumed", 1), ("resumed", 2)]:
+        (trainer := plain(root / name, loss=Centred())).fit(epochs)
+    if tl.rank() == 0:
+        trainer.save()
+    refusals, sampler = [], torch.utils.data.DistributedSampler(Labelled(8))
+    for valid in (ByRank(), torch.utils.data.DataLoader(Labelled(8), sampler=sampler)):
+        with pytest.raises(tl.TrainlabError) as refusal:
+            plain(root / "refused", valid=valid).fit(1)
+        refusals.append(str(refusal.value))
+    sizes, trainer = set(), plain(root / "checked")
+    trainer.model.register_forward_pre_hook(lambda model, inputs: sizes.add(len(inputs[0])))
+    trainer.check()
+    return adversarial(root / "gan"), refusals, sizes
+
+
+def test_phases_stateful_losses_and_sets_that_are_split_already(tmp_path):
+    (weights, refusals, sizes), _ = on_ranks(2, other_shapes, tmp_path)
+    torch.testing.assert_close(weights, adversarial(tmp_path / "alone"), atol=2e-6, rtol=0)
+    assert_same_run(tmp_path / "resumed", tmp_path / "unbroken")
+    assert "other samples than rank 0 in the valid set" in refusals[0] and "DistributedSampler" in refusals[1]
+    assert sizes == {2}

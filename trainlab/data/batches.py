@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['Batch', 'Failure', 'Loaded', 'own_name', 'sample_name', 'Keys', 'map_leaves', 'to_device', 'detached', 'tensors_in',
-           'bad_rows', 'unsound_in', 'cloned', 'collate', 'pad_collate']
+           'bad_rows', 'unsound_in', 'cloned', 'collate', 'pad_collate', 'joined']
 
 # %% ../../nbs/data/batches.ipynb #f3cf4ca2
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -209,3 +209,16 @@ def pad_collate(items: list[Any], value: float = 0) -> Any:
     for row, tensor in zip(padded, tensors, strict=True):
         row[tuple(map(slice, tensor.shape))] = tensor
     return padded
+
+# %% ../../nbs/data/batches.ipynb #12ffd897
+def joined(batches: Sequence[Any]) -> Any:
+    """One tensor if `batches` stack, else a list by sample, else by batch. Dicts and tuples are joined by field."""
+    first = batches[0]
+    if isinstance(first, Mapping) and all(batch.keys() == first.keys() for batch in batches):
+        return {key: joined([batch[key] for batch in batches]) for key in first}
+    if isinstance(first, tuple) and all(len(batch) == len(first) for batch in batches):
+        return tuple(map(joined, zip(*batches, strict=True)))
+    if not all(isinstance(batch, torch.Tensor) and batch.ndim for batch in batches):
+        return list(batches)
+    stack = len({batch.shape[1:] for batch in batches}) == 1
+    return torch.cat([*batches]) if stack else [row for batch in batches for row in batch]

@@ -26,10 +26,14 @@ class _Read(Request):
     held: list[Any] = field(default_factory=list)  # for each part: its items, or the batch as it came
 
 
-def _rows_in(data: Any) -> int:
+def _lengths_in(data: Any) -> list[int]:
     leaves: list[Any] = []
     map_leaves(leaves.append, data)
-    return next((len(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.ndim), 1)
+    return [len(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.ndim]
+
+
+def _rows_in(data: Any) -> int:
+    return next(iter(_lengths_in(data)), 1)
 
 
 def _keep_rows(data: Any, rows: list[int], size: int) -> Any:
@@ -142,6 +146,11 @@ class Stream:
             positions, held, chosen = request.parts[part], request.held[part], list(own)
             kept = [positions[row] for row in chosen]
             if self.batch_size is None:
+                if share.ranks > 1 and not share.in_turns and len({*_lengths_in(held)}) != 1:
+                    raise TrainlabError(
+                        "The ranks share a stream's batch by its rows, and this one is not tensors with a row for each "
+                        "sample. Pass the stream of samples, with batch_size and collate_fn."
+                    )
                 data = held if kept == positions else _keep_rows(held, chosen, len(positions))
                 names = [*map(str, data.get("path", data.get("__key__", [])))] if isinstance(data, Mapping) else []
             else:

@@ -143,5 +143,5 @@ class Loop:
         """Have the plugins write their previews."""
         self.training.previewed_at = self.training.step
         if self.training.team.leads:
-            with self.training.averaged(), evaluating(self.training.model):
+            with self.training.averaged(), evaluating(self.training.model, self.training.loss_module):
                 self.training.tell("on_preview")

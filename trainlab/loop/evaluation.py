@@ -98,6 +98,7 @@ class Evaluator:
     windows: Windows | None = None
     device: torch.device = torch.device("cpu")
     left_out: Callable[[str, str], bool] | None = None  # given the prefix and a sample's name
+    loss_module: nn.Module | None = None  # which is left as it was, like the model
 
     def results(self, model: Any, loaded: Loaded) -> Iterator[tuple[Batch, Result]]:
         """What the step function gives for one batch, a window at a time. The caller sets the model's mode."""
@@ -141,7 +142,7 @@ class Evaluator:
     def _score_share(self, model: nn.Module, scores: Scores, logged: Logged, batches: int | None, share: Share) -> None:
         for scorer in self.scorers:
             scorer.begin(scores, self.prefix)
-        with evaluating(model), logged, closing(self.source.stream(Cursor(), 1, share)) as stream:
+        with evaluating(model, self.loss_module), logged, closing(self.source.stream(Cursor(), 1, share)) as stream:
             for loaded in islice(stream, batches):
                 if self.left_out:
                     loaded = without_names(self.source, loaded, functools.partial(self.left_out, self.prefix))

@@ -11,6 +11,12 @@ import torch
 from torch import nn
 
 # %% ../../nbs/loop/modes.ipynb #8ce79d17
+def _learns_in_eval(module: nn.Module, frozen: list[nn.Module]) -> bool:
+    """Whether a block of layers, such as one from `from_pretrained`, is trained although it is in eval mode."""
+    whole = not module.training and bool(module._modules) and module in frozen
+    return whole and any(weight.requires_grad for weight in module.parameters())
+
+
 class Modes:
     """The mode of every module of a model, as training wants it."""
 
@@ -18,6 +24,7 @@ class Modes:
         self._modules = list(model.modules())
         self._found = [module.training for module in self._modules]
         frozen = [module for module in self._modules if model.training and not module.training]
+        self.kept_in_eval = [name for name, child in model.named_modules() if _learns_in_eval(child, frozen)]
         model.train()
         for module in frozen:
             module.training = False
@@ -79,8 +86,9 @@ class Buffers:
 
 
 @contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Run a block in eval mode without gradients, and leave the model's modes and buffers as they were."""
+def evaluating(*modules: nn.Module | None) -> Iterator[None]:
+    """Run a block in eval mode without gradients, and leave the modules' modes and buffers as they were."""
+    model = nn.ModuleList(modules)  # type: ignore[arg-type]
     modes, buffers = [(module, module.training) for module in model.modules()], Buffers(model)
     buffers.save()
     model.eval()

@@ -39,6 +39,11 @@ class Reducer:
             if name not in module._non_persistent_buffers_set
         ]
 
+    def begin(self) -> None:
+        """Say that gradients were cleared. DDP takes any earlier backward pass, such as a replay's, for a use."""
+        for wrapped in self._wrapped.values():
+            wrapped.reducer._reset_state()
+
     def backward(self, objective: Tensor | None, optimizers: Iterable[Optimizer]) -> None:
         """Do this rank's last backward pass of a phase, if it has one, and average all that was accumulated."""
         groups = (group for optimizer in optimizers for group in optimizer.param_groups)
@@ -49,14 +54,19 @@ class Reducer:
                 self._wrapped[key] = DistributedDataParallel(
                     _Objective([*weights.values()]), find_unused_parameters=True, init_sync=False
                 )
-            self._wrapped[key](objective).backward()
+            try:
+                self._wrapped[key](objective).backward()
+            except RuntimeError as error:
+                if "ready only once" in str(error):
+                    error.add_note("With several ranks, give torch.utils.checkpoint use_reentrant=False.")
+                raise
 
     @torch.no_grad()
     def share_buffers(self) -> None:
         """Give every rank the leader's buffers, such as BatchNorm's, which are the ones that a checkpoint holds."""
         alike = defaultdict(list)
         for buffers, name in self._kept:
-            if (buffer := buffers[name]) is not None:
+            if (buffer := buffers[name]) is not None and buffer.layout == torch.strided:
                 alike[buffer.dtype, buffer.device].append(buffer)
         for tensors in alike.values():
             flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
@@ -66,9 +76,10 @@ class Reducer:
                 tensor.copy_(shared.view(tensor.shape))
 
 # %% ../../nbs/loop/reduction.ipynb #bc0af72d
-def check_for_ranks(model: nn.Module, data: object) -> None:
-    """Refuse a model or a loader that cannot be trained by several ranks."""
-    if isinstance(getattr(data, "sampler", None), DistributedSampler):
+def check_for_ranks(model: nn.Module, *data: object) -> None:
+    """Refuse a model or loaders that cannot be trained by several ranks."""
+    holders = [*data, *(getattr(loader, "batch_sampler", None) for loader in data)]
+    if any(isinstance(getattr(holder, "sampler", None), DistributedSampler) for holder in holders):
         raise TrainlabError("The Trainer splits each batch over the ranks itself. Leave the DistributedSampler out.")
     for name, module in model.named_modules():
         if isinstance(module, DistributedDataParallel):

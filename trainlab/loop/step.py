@@ -132,9 +132,11 @@ class Phaser:
     scaler: Any = None  # a LossScale, in fp16
     compiled: Any = None  # what the step function is given in the model's place
     look_every: int = 0  # steps between looks at the spread of the output
+    loss_module: nn.Module | None = None  # whose buffers are state too
 
     def __post_init__(self) -> None:
-        self.modes, self.buffers, self.reducer = Modes(self.model), Buffers(self.model), Reducer(self.team, self.model)
+        both = nn.ModuleList([self.model, self.loss_module])  # type: ignore[list-item]
+        self.modes, self.buffers, self.reducer = Modes(self.model), Buffers(both), Reducer(self.team, both)
         self.commits = 0
 
     def _offers(self, batch: Batch, carries: dict[Any, Any] | None) -> tuple[Iterator[Any], bool]:
@@ -149,6 +151,7 @@ class Phaser:
             phase = Phase(index, name, optimizers, clip_norm=self.clip_norm)
             for optimizer in optimizers:
                 clear_gradients(optimizer)
+            self.reducer.begin()
         elif name != phase.name:
             raise TrainlabError("The batches of one step must yield their optimizers in one order.")
         return phase

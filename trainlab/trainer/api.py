@@ -19,7 +19,7 @@ import pandas as pd
 import torch
 from torch import nn
 
-from ..data.batches import Batch, to_device
+from ..data.batches import Batch, joined, to_device
 from ..data.order import Cursor
 from ..data.seeds import kept_generators
 from ..deploy.runs import Export
@@ -38,12 +38,12 @@ from ..store.checkpoints import Checkpoint
 from ..store.folder import RunFolder
 from ..store.writer import RunWriter
 from .forking import copied_setup, fork_folder
-from .parts import Parts, eval_sets
+from .parts import Parts
 from .revisiting import past_batches, replay_step, sample_named
 from .running import Controls
 from .scanning import scan
 from .setup import EvalSet, Setup, check_names
-from .starting import initialise, rehearse
+from .starting import initialise, materialise, rehearse
 from .trials import Sweep, parameter_table, sweep_lr, try_everything
 
 # %% ../../nbs/trainer/api.ipynb #8eae7ca7
@@ -75,6 +75,7 @@ class Evaluation(Controls):
         model, parts = self.setup.model, self.parts
         with self.paused(), kept_generators(parts.device):
             if checkpoint is not None:
+                materialise(parts)
                 own = copy.deepcopy(uncompiled(model).state_dict())
                 try:
                     self._own_run().load_weights(model, checkpoint)
@@ -124,7 +125,7 @@ class Evaluation(Controls):
         return scores
 
     def predict(self, dataset: Any, *, batch_size: int | None = None, checkpoint: str | int | None = None) -> Any:
-        """The model's outputs in order, on the CPU: one tensor if they stack, else a list by sample, else by batch."""
+        """The model's outputs in order, on the CPU: one tensor if they stack, else a list; a dict or tuple by field."""
 
         def forward(model: nn.Module, batch: Any) -> Result:
             args, kwargs, _ = self.parts.keys.split(batch)
@@ -140,10 +141,7 @@ class Evaluation(Controls):
                         raise TrainlabError(f"{failure.name} could not be loaded. {failure.message}")
                     results = evaluator.results(self.setup.model, loaded)
                     outputs += [to_device(result.output, torch.device("cpu")) for _, result in results]
-        if not all(isinstance(output, torch.Tensor) and output.ndim for output in outputs):
-            return outputs
-        stack = len({output.shape[1:] for output in outputs}) == 1
-        return torch.cat(outputs) if stack else [row for output in outputs for row in output]
+        return joined(outputs)
 
 
 def _record(folder: RunFolder, at: Checkpoint, scores: Scores) -> None:
@@ -241,9 +239,7 @@ class Trainer(Steering):
 
     def datasets(self) -> dict[str, Any]:
         """The datasets by role: "train", "valid" or "valid/<name>", and "test"."""
-        sets = eval_sets(self.setup.valid, "valid") | eval_sets(self.setup.test, "test")
-        found = {"train": self.setup.train} | {role: one.dataset for role, one in sets.items()}
-        return {role: dataset for role, dataset in found.items() if dataset is not None}
+        return self.parts.datasets()
 
     def snapshot(self, averaged: bool = False) -> nn.Module:
         """A copy of the model, taken between two steps."""

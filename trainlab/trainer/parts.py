@@ -34,10 +34,10 @@ from ..loop.goals import Monitor
 from ..loop.plugins import Plugin, Training
 from ..loop.precision import LossScale, mixed
 from ..loop.recording import Recorder, SampleRecorder
-from ..loop.results import Supervised
+from ..loop.results import Supervised, optional_targets
 from ..loop.schedules import Schedule
 from ..loop.step import Stepper
-from ..loop.team import ALONE, Team
+from ..loop.team import ALONE, Team, launched
 from ..loop.triggers import Alarm
 from ..metrics.base import Metric
 from ..metrics.previews import AudioPreviews
@@ -77,9 +77,17 @@ class Materials:
         for module in (setup.model, self.loss_module, setup.baseline):
             if isinstance(module, nn.Module):
                 module.to(self.device)
-        self.step_fn = self._mixed(setup.train_step or Supervised(setup.loss_fn, self.keys))
+        for optimizer in self.optimizers.values() if self.device.type != "cpu" else ():
+            optimizer.load_state_dict(optimizer.state_dict())  # which moves its state after its parameters
+        self.step_fn = self._mixed(setup.train_step or Supervised(setup.loss_fn, self.keys, setup.model))
         self.source = None if setup.train is None else self._train_source()
         self.validators, self.testers = self.evaluators(setup.valid, "valid"), self.evaluators(setup.test, "test")
+
+    def datasets(self) -> dict[str, Any]:
+        """The datasets by role."""
+        sets = eval_sets(self.setup.valid, "valid") | eval_sets(self.setup.test, "test")
+        found = {"train": self.setup.train} | {role: one.dataset for role, one in sets.items()}
+        return {role: dataset for role, dataset in found.items() if dataset is not None}
 
     def _mixed(self, step_fn: Callable[..., Any]) -> Callable[..., Any]:
         return mixed(step_fn, self.setup.precision, self.device)
@@ -97,20 +105,22 @@ class Materials:
         """An evaluator for each set of a `valid` or `test` option."""
         setup, found = self.setup, []
         own = setup.train_step if setup.loss_fn is None else None
-        step_fn = setup.valid_step or own or Supervised(setup.loss_fn, self.keys)
+        step_fn = setup.valid_step or own or Supervised(setup.loss_fn, self.keys, setup.model)
+        loaders_own = self.source.collate_fn if self.source and isinstance(setup.train, DataLoader) else None
+        share = -(-setup.batch_size // launched()[1])  # what a rank is known to have room for
         for prefix, one in eval_sets(given, role).items():
             source = make_source(
                 one.dataset,
                 prefix,
-                batch_size=one.batch_size or setup.valid_batch_size or setup.batch_size,
-                collate_fn=one.collate_fn or setup.collate_fn,
+                batch_size=one.batch_size or setup.valid_batch_size or share,
+                collate_fn=one.collate_fn or setup.collate_fn or loaders_own,
                 seed=setup.seed,
                 workers=setup.num_workers,
                 subset=one.subset or (setup.valid_subset if role == "valid" else None),
             )
             scorers = scorers_for(setup.metrics if one.metrics is None else one.metrics)
             step = self._mixed(one.step or step_fn)
-            found.append(Evaluator(prefix, source, step, scorers, setup.windows, self.device))
+            found.append(Evaluator(prefix, source, step, scorers, setup.windows, self.device, None, self.loss_module))
         return found
 
     def _previews(self) -> AudioPreviews | None:
@@ -134,7 +144,10 @@ class Materials:
         training = [Evaluator("train", self.source, self.step_fn, (), windows, self.device)] if self.source else []
         for evaluator in [*self.validators, *self.testers, *training]:
             with kept_generators(self.device), closing(evaluator.source.stream(Cursor(), 1)) as stream:
-                return first_call(model, (result for one in stream for result in evaluator.results(model, one)))
+                call = first_call(model, (result for one in stream for result in evaluator.results(model, one)))
+            for name in optional_targets(model, self.keys) if self.setup.loss_fn is None else ():
+                call.kwargs.pop(name, None)  # so that an export predicts, and does not score
+            return call
         raise TrainlabError("The trainer has no data from which to take the model's inputs. Pass example=.")
 
 # %% ../../nbs/trainer/parts.ipynb #4ade14d2
@@ -232,6 +245,7 @@ class Parts(Materials):
             self.scaler,
             torch.compile(setup.model, **({} if setup.compile is True else setup.compile)) if setup.compile else None,
             Collapse.EVERY if self.guardian else 0,
+            self.loss_module,
         )
         alarms: dict[str, Any] = {name: alarm for name, alarm in self.alarms.items() if name != "checkpoint_every"}
         transact = (self.guardian or self.quarantine).transact

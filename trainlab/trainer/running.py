@@ -20,6 +20,7 @@ from ..errors import TrainlabError, TrainlabWarning
 from ..loop.goals import Goal
 from ..loop.interrupts import held_signals
 from ..loop.reduction import check_for_ranks
+from ..loop.supply import check_sets
 from ..loop.team import join, launched
 from ..run import Run
 from ..store.checkpoints import Checkpoint
@@ -144,7 +145,9 @@ class Launcher:
         news, team = _stop_rivals(setup), join()
         with kept_generators(self.parts.device), team.raising():
             parts = Parts(self.setup)
-            check_for_ranks(setup.model, setup.train) if team.size > 1 else None
+            if team.size > 1:
+                check_for_ranks(setup.model, *parts.datasets().values())
+                check_sets(team, {one.prefix: one.source for one in (*parts.validators, *parts.testers)})
             parts.loop(parts.training())  # refuses a setup that cannot train, before a folder is made
             if self.driver is None or goal != self._goal:
                 rehearse(parts, goal)
@@ -178,6 +181,8 @@ class Launcher:
                 f"Training broke off inside step {self.driver.training.step}, which cannot be resumed from. The model "
                 "still holds its weights: keep them with torch.save. Training again goes back to the last checkpoint."
             )
+        if command == "save" and self.driver and launched()[1] > 1:  # it is saved, and the others may not be calling
+            return
         driver, _ = self._open(self._last_goal(), None, quiet=True, advancing=True)
         driver.deferred += [(command, arguments)] if command else []
         with restored_generators(self.parts.device):

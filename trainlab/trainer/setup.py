@@ -176,7 +176,7 @@ def choose_device(wanted: str | torch.device, model: nn.Module) -> torch.device:
     if wanted == "auto":
         placed = [weight.device for weight in model.parameters() if weight.device.type != "cpu"]
         best = "cuda" if torch.cuda.is_available() else "mps" if alone and torch.mps.is_available() else "cpu"
-        wanted = placed[0] if placed and alone else best
+        wanted = placed[0] if placed and (alone or "LOCAL_RANK" not in os.environ) else best
     if not alone and str(wanted) == "cuda":
         wanted = f"cuda:{os.environ.get('LOCAL_RANK', torch.cuda.current_device() if torch.cuda.is_available() else 0)}"
     try:

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim.lr_scheduler import OneCycleLR
 
 from ..data.order import Cursor
 from ..data.seeds import seed_at
@@ -76,6 +77,16 @@ def initialise(parts: Parts) -> None:
         load_what_fits(setup.model, setup.init_from)
 
 # %% ../../nbs/trainer/starting.ipynb #25bbb4c4
+def _check_cycles(parts: Parts, goal: Goal) -> None:
+    last = goal.total_steps(parts.source.steps_per_epoch if parts.source and not parts.setup.windows else None)
+    for one in parts.schedules if last and not (goal.patience or goal.targets or goal.minutes) else ():
+        if isinstance(one.scheduler, OneCycleLR) and one.every == "1 steps" and one.scheduler.total_steps < (last or 0):
+            raise TrainlabError(
+                f"OneCycleLR ends at step {one.scheduler.total_steps}, and this would train to step {last}. "
+                "Make its total_steps as large."
+            )
+
+
 def rehearse(parts: Parts, goal: Goal) -> None:
     """Score one batch of each validation set, and check that all that waits for a score will get it."""
     scores = Scores()
@@ -84,6 +95,7 @@ def rehearse(parts: Parts, goal: Goal) -> None:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="torchmetrics")  # about the classes that one batch lacks
             validator.score(parts.setup.model, scores, batches=1)
+    _check_cycles(parts, goal)
     steering = {"patience": parts.monitor.name or "valid/loss"} if goal.patience else {}
     steering |= {f"the scheduler on {one.monitor}": str(one.monitor) for one in parts.schedules if one.on_plateau}
     steering |= {f"the target '{target}'": parse_target(target)[0] for target in goal.targets}

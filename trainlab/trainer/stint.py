@@ -155,6 +155,9 @@ class Stint:
             path.rename(path.with_name(f"{path.name}.damaged-{time.time_ns()}"))
         inbox.receive(folder.path)  # requests that were meant for an earlier writer
         self._mention_used_objects(state)
+        for name in self.loop.stepper.modes.kept_in_eval[:1] if self.is_new else ():
+            message = f"{name} is in eval mode, and trains without dropout. If that is not meant, call model.train()."
+            warnings.warn(message, TrainlabWarning, stacklevel=2)
         changed = self.adopt(state) if state else {}
         self.writer.rewind(self.training.position)
         self._write_options()

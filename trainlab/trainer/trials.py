@@ -19,6 +19,7 @@ from torch import nn
 
 from ..data.batches import Loaded
 from ..data.seeds import kept_generators
+from ..data.shares import Share
 from ..errors import TrainlabError
 from ..hunt.diagnosis import unsound_inputs
 from ..hunt.quarantine import drop
@@ -26,6 +27,7 @@ from ..hunt.replay import Bench
 from ..loop.core import Loop
 from ..loop.scores import Scores
 from ..loop.step import NotFinite, Step
+from ..loop.team import launched
 from ..store.checkpoints import read_checkpoint, write_checkpoint
 from ..store.files import writing
 from .parts import Parts
@@ -34,11 +36,19 @@ from .starting import initialise, materialise
 # %% ../../nbs/trainer/trials.ipynb #e2b8bbeb
 @contextmanager
 def _trial(parts: Parts, initialised: bool) -> Iterator[Loop]:
+    refused: list[int] = []
+
     def transact(loop: Loop, loaded: Loaded) -> Step | None:
         if parts.guardian:  # which would drop these
             bad = {failure.index for failure in loaded.failures} | unsound_inputs(Bench(loop, loaded))
             drop(loop, loaded, bad if len(bad) < len(loaded.names) else ())
-        return parts.quarantine.transact(loop, loaded)
+        try:
+            return parts.quarantine.transact(loop, loaded)
+        except NotFinite:
+            refused.append(loop.training.step)
+            if not parts.guardian or loop.training.step - 2 in refused[-3:-2]:  # three in a row is not one bad sample
+                raise
+            return None
 
     with kept_generators(parts.device):
         materialise(parts)
@@ -48,7 +58,9 @@ def _trial(parts: Parts, initialised: bool) -> Iterator[Loop]:
         try:
             if not initialised:
                 initialise(parts)
-            yield replace(loop, validators=(), testers=(), preview_every=None, transact=transact)
+            loop = replace(loop, validators=(), testers=(), preview_every=None, transact=transact)
+            loop.supply.share = Share(launched()[1])  # each rank's share in turn: the whole may not fit a device
+            yield loop
         finally:
             training.load_state_dict(before)
             loop.stepper.modes.restore()
@@ -107,7 +119,7 @@ def sweep_lr(parts: Parts, start: float, end: float, steps: int, initialised: bo
             try:
                 loss = next(filter(None, taken)).loss
             except NotFinite:
-                if not rows:
+                if len(rows) < 3:  # too few to suggest anything
                     raise
                 break
             running = 0.9 * running + 0.1 * loss
