@@ -74,7 +74,8 @@ class PairsInShards(PairedAudio):
 class _StreamedPairs(ShardStream):
     def __init__(self, paths: list[Path], choices: list[list[str]], **reading: Any) -> None:
         super().__init__(paths, [";".join(choice) for choice in choices])
-        self._choices, self.reading = choices, reading | {"seconds": None}
+        self._choices = choices
+        self.reading: dict[str, Any] = reading | {"seconds": None}
         self.size = 0
 
     def __len__(self) -> int:
