@@ -49,7 +49,7 @@ def _left_out(names: Sequence[object], why: str) -> None:
 
 
 def _by_stem(folder: Path, prefix: str = "") -> dict[str, Sample]:
-    names, others = [], []
+    names, others = list[str](), list[str]()
     for name in find_files(folder):
         if not _CLUTTER.search(name):
             usable = split_member(name) and not name.lower().endswith((".", *SHARD_SUFFIXES))

@@ -106,7 +106,7 @@ class ShardStream(DeferringStream):
     def deferred(self) -> Iterator[Deferred]:
         shards, worker = list(range(len(self.paths))), get_worker_info()
         shards = shards[worker.id :: worker.num_workers] if worker else shards
-        samples = (Deferred(name, functools.partial(self._item, *rest)) for name, *rest in self.named_files(shards))
+        samples = (Deferred(one[0], functools.partial(self._item, *one[1:])) for one in self.named_files(shards))
         if not self.shuffle:
             return samples
         generator = random.Random(int(torch.randint(2**62, (), device="cpu")))

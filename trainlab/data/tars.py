@@ -14,11 +14,11 @@ import os
 import re
 import tarfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from ..errors import TrainlabError, some
 
@@ -36,7 +36,7 @@ def shards_in(folder: Path) -> list[Path]:
 def _expanded(pattern: str) -> list[str]:
     try:
         names = list(itertools.islice(braceexpand(pattern, escape=False), MOST_SHARDS + 1))
-    except UnbalancedBracesError:
+    except ValueError:
         raise TrainlabError(f"The braces in {pattern} do not match. Write them as in a-{{000..009}}.tar.") from None
     if len(names) > MOST_SHARDS:
         raise TrainlabError(f"{pattern} names more than {MOST_SHARDS:,} shards, which is the limit.")
@@ -145,7 +145,7 @@ def _infos(file: IO[bytes]) -> Iterator[tarfile.TarInfo]:
         raise tarfile.ReadError("more follows its end, as in an unfinished download or in archives joined with cat")
 
 
-def members(path: Path, wanted: Callable[[str, int], bool] = lambda field, size: False) -> Iterator[Member]:
+def members(path: Path, wanted: Callable[[str, int], bool] = lambda field, size: False) -> Generator[Member]:
     """The members of a shard in order, with the content of those that are `wanted`."""
     last = None
     try:

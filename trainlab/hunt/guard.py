@@ -20,6 +20,7 @@ from .reporting import Finding, record
 from ..loop.core import Loop, Rollback
 from ..loop.plugins import Plugin, Training
 from ..loop.step import Phase, Step
+from ..store.checkpoints import Checkpoint
 
 # %% ../../nbs/hunt/guard.ipynb #6a03bb86
 class Ledger(Plugin):
@@ -77,6 +78,12 @@ class Ledger(Plugin):
 class Responder(Ledger):
     """Does what the policies say."""
 
+    def _healthy(self, training: Training) -> Checkpoint | None:
+        def find() -> Checkpoint | None:
+            return last[0] if (last := self.health.last_healthy(training)) else None
+
+        return training.team.lead("a rollback", find)
+
     def respond(self, loop: Loop, loaded: Loaded, finding: Finding, policy: str) -> str:
         """Act on a finding. Returns what is to become of the step: "redo", "accept", "clip" or "skip"."""
         training, found, them = loop.training, finding.diagnosis, "it" if len(finding.names) == 1 else "them"
@@ -84,10 +91,7 @@ class Responder(Ledger):
         if found.verdict == MODEL:
             self.health.doubt()
         if policy == "rollback":
-            healthy = self.rollbacks < self.guard.max_rollbacks and training.team.lead(
-                "a rollback", lambda: self.health.last_healthy(training), lambda last: last and (last[0], {})
-            )
-            if healthy:
+            if self.rollbacks < self.guard.max_rollbacks and (healthy := self._healthy(training)):
                 self.rollbacks += 1
                 change = (
                     f"without {some(blamed, 3)}" if blamed else f"with the learning rate times {self.guard.lr_factor:g}"
@@ -95,11 +99,11 @@ class Responder(Ledger):
                 self._record(
                     loop,
                     finding,
-                    f"rolled back to step {healthy[0].step}",
-                    f"Training went back to step {healthy[0].step}, {change}.",
+                    f"rolled back to step {healthy.step}",
+                    f"Training went back to step {healthy.step}, {change}.",
                 )
                 self.quarantine.hold(training, blamed, by="guard")
-                raise Rollback(healthy[0], 1.0 if blamed else self.guard.lr_factor)
+                raise Rollback(healthy, 1.0 if blamed else self.guard.lr_factor)
             policy = "stop"
         if policy == "raise":
             error = TrainlabError(self._record(loop, finding, "raised", "The step was not taken.", say=False))

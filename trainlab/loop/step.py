@@ -189,7 +189,7 @@ class Phaser:
                         phase.results.append(result := as_result(offer[1]))
                         objective = _objective(result.loss, len(batch.indexes), step_size)
                     self.watch.lap("forward")
-            for name, others_more in team.exchange("a backward pass", (phase and phase.name, more)):
+            for name, others_more in team.exchange("a backward pass", (phase.name if phase else None, more)):
                 phase, more = phase if name is None else self._joined(phase, index, name), more or others_more
             if phase is None:
                 return

@@ -61,7 +61,8 @@ class Team:
 
     def __init__(self, group: Any = None) -> None:
         self.group = group
-        self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
+        self.rank: int = 0 if group is None else group.rank()
+        self.size: int = 1 if group is None else group.size()
         self.leads, self.broken = self.rank == 0, False
 
     @contextmanager
@@ -86,7 +87,7 @@ class Team:
                 f"Rank {self.rank} has lost another rank ({error}). The same command resumes from the last checkpoint."
             ) from error
         heard = [(topic, own) if rank == self.rank else pickle.loads(one) for rank, one in enumerate(messages)]
-        problems = [said for about, said in heard if about == "an error"] or [
+        problems: list[Any] = [said for about, said in heard if about == "an error"] or [
             TrainlabError(
                 f"Rank 0 is at {heard[0][0]} while rank {rank} is at {about}. Every rank must make the same calls."
             )
@@ -142,9 +143,9 @@ def in_threads(size: int, work: Callable[[Team], Any]) -> list[Any]:
     store, gloo = distributed.HashStore(), distributed.ProcessGroupGloo
 
     def attempt(rank: int) -> Any:
-        options = gloo._Options()
+        options = gloo._Options()  # type: ignore[attr-defined]
         options._devices = [gloo.create_device(hostname="127.0.0.1")]
-        teams.append(team := Team(gloo(store, rank, size, options)))  # type: ignore[arg-type]
+        teams.append(team := Team(gloo(store, rank, size, options)))
         try:
             return work(team)
         except Exception as error:

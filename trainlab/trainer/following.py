@@ -31,7 +31,8 @@ class Follower(Stint):
 
     def _open(self, initialised: bool) -> None:
         materialise(self.parts)
-        state, self.declared, self.threads, self.is_new = self.team.exchange("the start of training", (None,) * 4)[0]
+        told: Any = self.team.exchange("the start of training", None)[0]
+        state, self.declared, self.threads, self.is_new = told
         self.team.each("the check of the ranks", self._check)
         self.record_changes(self.adopt(state))
 
