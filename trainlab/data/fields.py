@@ -22,6 +22,7 @@ from ..audio.files import AUDIO_SUFFIXES
 from ..audio.inner import InnerFile
 from ..audio.io import read_audio
 from .images import IMAGE_SUFFIXES, open_image
+from .tensorfiles import TensorFiles
 from ..errors import TrainlabError, some
 
 # %% ../../nbs/data/fields.ipynb #a724a947
@@ -75,7 +76,7 @@ _DECODERS: dict[str, Callable[[bytes], Any]] = {
     **dict.fromkeys(INTEGERS, lambda data: int(data.decode("utf-8-sig"))),
     **dict.fromkeys(JSONS, json.loads),
     **dict.fromkeys(("npy", "npz"), _numpy),
-    **dict.fromkeys(TORCH, _torch),
+    **dict.fromkeys(TORCH, TensorFiles(_torch)),
     **dict.fromkeys(PICKLES, _refuse),
 }
 
