@@ -20,6 +20,7 @@ NOTEBOOKS = Path(__file__).parent.parent / "nbs"
 
 def failure(path):
     os.chdir(path.parent)
+    os.environ["IN_TEST"] = "1"  # as nbdev_test sets it
     cells, shell = [cell for cell in read_nb(path).cells if cell.cell_type == "code"], CaptureShell(path)
     for name in re.findall(r"^# \| default_exp (\S+)", "\n".join(cell.source for cell in cells), re.MULTILINE):
         shell.init_create_namespaces(importlib.import_module(f"trainlab.{name}"))
