@@ -270,7 +270,7 @@ class Guardian(Responder):
         lone = leftover and any(len(batch.indexes) == 1 for batch in loaded.batches)
         return "skip" if lone and "more than 1 value per channel" in str(error) else ""
 
-
+# %% ../../nbs/hunt/guard.ipynb #acde9005
 def _undo_writes(loop: Loop, loaded: Loaded) -> None:
     written = any(tensor._version for batch in loaded.batches for tensor in tensors_in(batch.data))
     if any(loop.training.team.exchange("a rejected step", written)):

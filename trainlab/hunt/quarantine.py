@@ -49,7 +49,7 @@ def exclusions_of(exclude: Any) -> list[str]:
         else as_names(() if exclude is None else exclude)
     )
 
-
+# %% ../../nbs/hunt/quarantine.ipynb #d28ece0c
 class Quarantine(Plugin):
     """The samples that training and validation leave out."""
 

@@ -39,7 +39,7 @@ def plain_transaction(loop: "Loop", loaded: Loaded) -> Step | None:
     batches = loop.window(loaded)
     return loop.stepper.take(loop.training.step + 1, batches, loop.carries) if batches else None
 
-
+# %% ../../nbs/loop/core.ipynb #30b17a21
 @dataclass
 class Loop:
     """Steps, with validation and previews between them."""

@@ -86,7 +86,7 @@ def _add_loss(scores: Scores, name: str, loss: Loss, samples: Sequence[str]) -> 
     for term, inner in loss.terms.items():
         _add_loss(scores, f"{name}/{term}", inner, samples)
 
-
+# %% ../../nbs/loop/evaluation.ipynb #c50f9d45
 @dataclass
 class Evaluator:
     """Scores a model on one dataset, under history names that begin with `prefix`."""

@@ -211,7 +211,7 @@ def _takes_arguments_of(
 
     return decorate
 
-
+# %% ../../nbs/trainer/api.ipynb #273bbc65
 class Trainer(Steering):
     """Trains `model` in place, and keeps the run in a folder from which it resumes exactly."""
 

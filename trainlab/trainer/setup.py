@@ -139,7 +139,7 @@ class Setup:
         for name in set(self.allow_changes) - set(may := ["model", "train", "valid", "seed"]):
             raise unknown_name("name in allow_changes", name, may)
 
-
+# %% ../../nbs/trainer/setup.ipynb #5bb96179
 _WHOLE_NUMBERS = {
     **dict.fromkeys(
         ["batch_size", "accumulate", "valid_batch_size", "valid_subset", "threads", "sample_rate", "keep_last"], 1

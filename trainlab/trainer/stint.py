@@ -7,7 +7,7 @@ __all__ = ['choose_folder', 'latest_state', 'Stint']
 import sys
 import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -84,6 +84,32 @@ class _SaveBest(Plugin):
         if now in self._best:
             training.save()
 
+# %% ../../nbs/trainer/stint.ipynb #d3d5d00a
+def _about_used_objects(model: torch.nn.Module, state: dict[str, Any] | None) -> list[str]:
+    if state is None:
+        return ["The model and optimizer have been trained before. For a fresh start, build them again."]
+    pairs = zip(model.state_dict().values(), state["model"].values(), strict=True)
+    differ = any(isinstance(now, torch.Tensor) and not torch.equal(now.cpu(), saved) for now, saved in pairs)
+    return ["The checkpoint's weights replace the model's. To keep those, pass resume=False."] if differ else []
+
+
+def _cautions(stint: "Stint") -> Iterator[str]:
+    if note := caveat(stint.parts.setup.train, stint.loop.source, stint.declared["data"]["train"]["repeats"]):
+        yield note
+    for name in stint.loop.stepper.modes.kept_in_eval[:1]:
+        yield f"{name} is in eval mode, and trains without dropout. If that is not meant, call model.train()."
+
+
+def _write_options(stint: "Stint") -> None:
+    root, goal = stint.folder.path, {"goal": redacted(stint.declared["goal"])}
+    options = trainer_options(stint.parts, stint.threads) | stint.knobs.asked | goal
+    both = {"trainer": options, "config": redacted(stint.parts.setup.config or {})}
+    publish(root / "options.yaml", yaml.safe_dump(both, sort_keys=False, allow_unicode=True).encode())
+    for part, source in stint.declared["source"].items():
+        earlier = sorted((root / "source").glob(f"{part}-*.py"))
+        if not earlier or earlier[-1].read_bytes() != source.encode():
+            publish(root / "source" / f"{part}-step-{stint.training.step:08d}.py", source.encode())
+
 # %% ../../nbs/trainer/stint.ipynb #89bb1bee
 class Stint:
     """A run that is open for training. Close it."""
@@ -154,15 +180,12 @@ class Stint:
         for path in damaged:
             path.rename(path.with_name(f"{path.name}.damaged-{time.time_ns()}"))
         inbox.receive(folder.path)  # requests that were meant for an earlier writer
-        self._mention_used_objects(state)
-        for name in self.loop.stepper.modes.kept_in_eval[:1] if self.is_new else ():
-            message = f"{name} is in eval mode, and trains without dropout. If that is not meant, call model.train()."
-            warnings.warn(message, TrainlabWarning, stacklevel=2)
+        self.news += _about_used_objects(setup.model, state) if self.knobs.used else []
         changed = self.adopt(state) if state else {}
         self.writer.rewind(self.training.position)
-        self._write_options()
+        _write_options(self)
         self.record_changes(changed)
-        if not state and (note := caveat(setup.train, self.loop.source, self.declared["data"]["train"]["repeats"])):
+        for note in _cautions(self) if self.is_new else ():
             warnings.warn(note, TrainlabWarning, stacklevel=2)
 
     def _tell_followers(self, state: dict[str, Any] | None) -> None:
@@ -170,16 +193,6 @@ class Stint:
             start = state or self.training.state_dict() | {"declared": self.declared}
             self.team.exchange("the start of training", (start, self.declared, self.threads, self.is_new))
             self.team.exchange("the check of the ranks", None)
-
-    def _mention_used_objects(self, state: dict[str, Any] | None) -> None:
-        if not self.knobs.used:
-            return
-        if state is None:
-            self.news.append("The model and optimizer have been trained before. For a fresh start, build them again.")
-            return
-        pairs = zip(self.training.model.state_dict().values(), state["model"].values(), strict=True)
-        if any(isinstance(now, torch.Tensor) and not torch.equal(now.cpu(), saved) for now, saved in pairs):
-            self.news.append("The checkpoint's weights replace the model's. To keep those, pass resume=False.")
 
     def adopt(self, state: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
         """Go to a checkpoint's state, with today's options. Returns those that differ from its own."""
@@ -208,17 +221,6 @@ class Stint:
         self._save_best._best = self.folder.scores(self.parts.keep.monitor) if self.team.leads else {}
         if changed:
             self.save()
-
-    def _write_options(self) -> None:
-        options = (
-            trainer_options(self.parts, self.threads) | self.knobs.asked | {"goal": redacted(self.declared["goal"])}
-        )
-        both = {"trainer": options, "config": redacted(self.parts.setup.config or {})}
-        publish(self.folder.path / "options.yaml", yaml.safe_dump(both, sort_keys=False, allow_unicode=True).encode())
-        for part, source in self.declared["source"].items():
-            earlier = sorted((self.folder.path / "source").glob(f"{part}-*.py"))
-            if not earlier or earlier[-1].read_bytes() != source.encode():
-                publish(self.folder.path / "source" / f"{part}-step-{self.training.step:08d}.py", source.encode())
 
     def mark(self) -> tuple[int, ...]:
         """What must be the same for the last checkpoint to be up to date."""
