@@ -4,6 +4,8 @@
 __all__ = ['OwnPreviews', 'Denoise']
 
 # %% ../../../nbs/recipes/denoise/recipe.ipynb #9a5b61d5
+import functools
+import math
 import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -16,12 +18,13 @@ from torch import nn
 
 from ...audio.files import find_audio
 from ...audio.io import audio_info, read_audio
+from ...data.batches import collate
 from ...deploy.runtime import Exported, is_export
 from ...errors import TrainlabError, TrainlabWarning, some
 from ...loop.plugins import Plugin, Training
 from ...metrics.intelligibility import STOI
 from ...metrics.previews import audio_media
-from ...metrics.quality import PESQ, pesq_available
+from ...metrics.quality import MAX_SECONDS, PESQ, pesq_available
 from ...metrics.ratios import SISDR, SNR
 from ...metrics.scorers import ScoreTraining
 from ..base import Recipe
@@ -141,6 +144,11 @@ def _metrics(names: Sequence[str], rate: int) -> list[Any]:
     return [chosen("metric", name, _METRICS)(rate) for name in names]
 
 
+def _beginnings(samples: int, pairs: list[Any]) -> Any:
+    """Collate no more of each clip than PESQ can score. An hour, whole, would take 5 GB to validate."""
+    return collate([[side[:samples] for side in pair] for pair in pairs])
+
+
 def _model(options: Mapping[str, Any]) -> nn.Module:
     return chosen("model", options["model.name"], _MODELS)(**group(options, "model"))
 
@@ -190,6 +198,7 @@ class Denoise(Recipe):
             **datasets,
             **trainer_arguments(model, options, *ranking),
             valid_batch_size=1,  # whole clips
+            collate_fn=functools.partial(_beginnings, math.ceil(max(MAX_SECONDS, data["seconds"]) * rate)),
             metrics=metrics,
             baseline=nn.Identity(),
             sample_rate=rate,
