@@ -63,8 +63,10 @@ def test_a_second_writer_is_refused_and_readers_can_steer(tmp_path):
 
 
 def train_until_the_disk_is_full(path, errors):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+
     def fill():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))
 
     def settle():
         trainer.driver.stint.writer.wait()
@@ -74,6 +76,7 @@ def train_until_the_disk_is_full(path, errors):
         trainer.fit(5)
     except tl.TrainlabError as error:
         errors.put(str(error))
+    resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def test_a_full_disk_is_named_and_loses_no_checkpoint(tmp_path):
