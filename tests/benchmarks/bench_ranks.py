@@ -1,6 +1,7 @@
 """The denoiser's throughput on two ranks of one thread each, beside one rank and beside a hand-written DDP loop."""
 
 import itertools
+import os
 import statistics
 import sys
 import tempfile
@@ -38,11 +39,17 @@ class Clock(tl.Plugin):
         return sum(size for _, size in self._times[WARM:]) / (self._times[-1][0] - self._times[WARM - 1][0])
 
 
-def with_trainer(folder):
+def with_trainer(folder, batch_size=BATCH):
     model, loss_fn, optimizer, data = parts()
-    options = {"batch_size": BATCH, "drop_last": True, "run_dir": folder, "progress": False, "device": "cpu"}
+    options = {"batch_size": batch_size, "drop_last": True, "run_dir": folder, "progress": False, "device": "cpu"}
     tl.Trainer(model, loss_fn, optimizer, train=data, plugins=[clock := Clock()], **options).fit(steps=WARM + STEPS)
     return clock.samples_per_second()
+
+
+def apart(folder):
+    """Half of the batch, with no word to the other process: the most that this machine could give two ranks."""
+    rank, os.environ["WORLD_SIZE"] = os.environ.pop("RANK"), "1"
+    return with_trainer(Path(folder, f"apart-{rank}"), BATCH // 2)
 
 
 def by_hand():
@@ -64,9 +71,11 @@ def main():
     for _ in range(ROUNDS):
         with tempfile.TemporaryDirectory() as folder:
             one, two = (on_ranks(size, with_trainer, Path(folder, str(size)))[0] for size in (1, 2))
-        rounds.append((two, two / one, two / on_ranks(2, by_hand)[0]))
-    speed, gain, share = map(statistics.median, zip(*rounds, strict=True))
+            ceiling = sum(on_ranks(2, apart, folder))
+        rounds.append((two, two / one, two / on_ranks(2, by_hand)[0], ceiling / one))
+    speed, gain, share, ceiling = map(statistics.median, zip(*rounds, strict=True))
     print(f"Two ranks, batch {BATCH}: {speed:.0f} samples/s, {gain:.2f}x one rank, {share:.1%} of a hand-written loop")
+    print(f"Two processes that share nothing: {ceiling:.2f}x one rank")
 
 
 if __name__ == "__main__":

@@ -10,12 +10,12 @@ import signal
 import sys
 import traceback
 import warnings
+from array import array
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
@@ -97,8 +97,12 @@ class Loader:
         if self._plain:
             tensors, subset = self._plain
             for part, rank, own in share.split(request, rows):
-                kept = [*map(request.parts[part].__getitem__, own)]
-                places = torch.from_numpy(np.array(kept)) if subset is None else subset[kept]
+                kept = (
+                    request.parts[part]
+                    if rows is None and share.ranks == 1
+                    else [request.parts[part][row] for row in own]
+                )
+                places = torch.frombuffer(array("q", kept), dtype=torch.int64) if subset is None else subset[kept]
                 data = [tensor.index_select(0, places) if tensor.is_cpu else tensor[places] for tensor in tensors]
                 loaded.batches.append(Batch(data, kept, part, rank=rank))
             return loaded

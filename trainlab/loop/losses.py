@@ -26,6 +26,9 @@ class Loss:
     summed: bool = False  # minimise the sum, not the mean
     terms: dict[str, "Loss"] = field(default_factory=dict)  # logged beside it
 
+    def __post_init__(self) -> None:
+        self.elements: Tensor | None = None  # whose rows' means the values are; their own mean has a shorter graph
+
     def sums(self, size: int) -> tuple[Tensor, Tensor | int]:
         """Σwv and Σw. A scalar counts as the mean of `size` samples."""
         if not self.values.ndim:
@@ -38,6 +41,8 @@ class Loss:
         """The scalar to minimise, if this batch is the whole step."""
         if self.summed:
             return self.values.sum()
+        if self.elements is not None:
+            return self.elements.mean()
         if self.weights is None:
             return self.values.mean() if self.values.ndim else self.values
         return mean_of(*self.sums(0))
@@ -135,7 +140,8 @@ class _PerSample:
         if stock.reduction in ("sum", "batchmean"):
             return Loss(each.sum(1), summed=stock.reduction == "sum")
         if not isinstance(stock, nn.CrossEntropyLoss | nn.NLLLoss) or target.is_floating_point():
-            return Loss(each.mean(1))
+            (loss := Loss(each.mean(1))).elements = each
+            return loss
         counted = target != stock.ignore_index
         shares = counted.to(each.dtype) if stock.weight is None else stock.weight[target * counted] * counted
         weights = shares.reshape(len(each), -1).sum(1)

@@ -7,6 +7,7 @@ __all__ = ['Phase', 'Step', 'NotFinite', 'require_finite', 'Phaser', 'Stepper']
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,7 +18,7 @@ from torch.optim import Optimizer
 from ..data.batches import Batch, cloned, detached, to_device
 from ..data.seeds import seed_at
 from ..errors import TrainlabError, some
-from .gradients import apply_gradients, clear_gradients
+from .gradients import apply_gradients, backward, clear_gradients
 from .logs import Logged
 from .losses import Loss
 from .measures import Measures, tally
@@ -162,7 +163,7 @@ class Phaser:
         if last_of and self.team.size > 1:
             self.reducer.backward(scaled, last_of.optimizers)
         elif scaled is not None:
-            scaled.backward()
+            backward(scaled)
         self.watch.lap("backward")
 
     def phases(
@@ -217,6 +218,9 @@ class Phaser:
         self.watch.lap("backward")
 
 # %% ../../nbs/loop/step.ipynb #4e6acfb2
+_AS_IT_IS = nullcontext()
+
+
 class Stepper(Phaser):
     """Takes steps with a step function."""
 
@@ -244,7 +248,7 @@ class Stepper(Phaser):
         try:
             while True:
                 working, logged = None if carries is None else cloned(carries), Logged()
-                with logged, torch.enable_grad():
+                with logged, _AS_IT_IS if torch.is_grad_enabled() else torch.enable_grad():
                     if self._attempt(self.phases(number, batches, working, logged, scale), approve, committed, scale):
                         break
                 self.buffers.restore()

@@ -13,7 +13,7 @@ import traceback
 import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -99,9 +99,12 @@ class Team:
             raise problems[0]
         return [said for _, said in heard]
 
-    @contextmanager
-    def raising(self) -> Iterator[None]:
+    def raising(self) -> AbstractContextManager[None]:
         """Run a block whose error, if it has one, the other ranks raise too, at their next exchange."""
+        return nullcontext() if self.size == 1 else self._raising()
+
+    @contextmanager
+    def _raising(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
