@@ -56,7 +56,7 @@ def total_norm(gradients: Sequence[Tensor]) -> Tensor:
     plain = all(one.is_cpu and one.dtype is torch.float32 and not one.is_sparse for one in gradients)
     if plain and sum(map(Tensor.numel, gradients)) <= 2**20:
         joined = torch._utils._flatten_dense_tensors(gradients)
-        return joined.dot(joined).sqrt()
+        return joined.dot(joined).sqrt_()
     norms = torch._foreach_norm([one.coalesce().values() if one.is_sparse else one for one in gradients])
     device = norms[0].device
     return torch.linalg.vector_norm(torch.stack([one if one.device == device else one.to(device) for one in norms]))

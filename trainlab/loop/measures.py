@@ -45,7 +45,7 @@ def _rows(value: Any) -> Tensor | None:
     if not (isinstance(value, Tensor) and value.ndim and value.numel() > 1) or value.is_complex():
         return None
     rows = value.detach().reshape(len(value), -1) if len(value) > 1 else value.detach().reshape(-1, 1)
-    return rows[:, :: rows.shape[1] // 4096 * 2 + 1].float()
+    return (rows if rows.shape[1] < 4096 else rows[:, :: rows.shape[1] // 4096 * 2 + 1]).float()
 
 
 class Spread(NamedTuple):
@@ -63,7 +63,8 @@ def spread_on_device(output: Any, target: Any) -> list[Any]:
     if given is None or wanted is None:
         return []
     comparable = target.is_floating_point() and target.shape == output.shape
-    return [(given - given[0]).abs().mean(), (wanted - wanted[0]).abs().mean(), given.abs().median(), comparable]
+    spreads = [torch.dist(rows, rows[0], 1) / rows.numel() for rows in (given, wanted)]
+    return [*spreads, given.abs().median(), comparable]
 
 
 def spread_of(output: Any, target: Any) -> Spread:

@@ -7,6 +7,7 @@ __all__ = ['RECORD', 'Pending', 'packed', 'read_records', 'read_names', 'sample_
 import json
 import zlib
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -25,9 +26,9 @@ def packed(pending: Sequence[Pending]) -> tuple[int, bytes]:
     sizes = [len(batch) for batch in indexes]
     records = np.empty(sum(sizes), RECORD)
     records["step"], records["epoch"] = np.repeat(steps, sizes), np.repeat(epochs, sizes)
-    records["index"] = [index for batch in indexes for index in batch]
+    records["index"] = np.fromiter(chain.from_iterable(indexes), np.int64, len(records))
     with np.errstate(over="ignore"):
-        records["value"] = np.concatenate(values)
+        records["value"] = np.fromiter(chain.from_iterable(values), float, len(records))
     return steps[0], records.tobytes()
 
 
