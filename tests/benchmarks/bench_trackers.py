@@ -1,9 +1,9 @@
 """How much W&B and TensorBoard together slow the denoise recipe. The goal is at most 3%.
 
-The recipe takes too long to be run whole several times. So pairs of runs take its first 200 steps, which are one of its
-rounds of training, validation, previews and a checkpoint. W&B is online, against the tests' loopback server in this
+The recipe takes too long to be run whole several times. So pairs of runs take its first 200 steps, which end with a
+validation, previews and a checkpoint. W&B is online, against the tests' loopback server in this
 process. The clients' start (in the first 80 steps) and the closing (suspects and the last uploads) come once in a run;
-the recipe's other rounds are taken to be slowed as much as the stretch between those two.
+the rest of the recipe is taken to be slowed as much as the stretch between those two.
 """
 
 import contextlib
