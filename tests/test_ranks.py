@@ -200,20 +200,48 @@ troubled(sys.argv[1], kill=(1, 7 if os.environ["TORCHELASTIC_RESTART_COUNT"] == 
 """
 
 
-def test_torchrun_restarts_a_killed_rank(tmp_path):
-    (script := tmp_path / "train.py").write_text(SCRIPT)
-    place = ["--master-addr=127.0.0.1", f"--master-port={free_port()}", "--nproc-per-node=2", "--max-restarts=1"]
+def torchrun(source, run_dir, restarts=0):
+    (script := run_dir.with_suffix(".py")).write_text(source)
+    place = ["--master-addr=127.0.0.1", f"--master-port={free_port()}", "--nproc-per-node=2"]
     done = subprocess.run(
-        [sys.executable, "-m", "torch.distributed.run", *place, script, tmp_path / "restarted"],
+        [sys.executable, "-m", "torch.distributed.run", *place, f"--max-restarts={restarts}", script, run_dir],
         env=os.environ | LOOPBACK | {"PYTHONPATH": str(Path(__file__).parent)},
         capture_output=True,
         text=True,
         timeout=300,
     )
     assert done.returncode == 0, done.stderr
+    return done
+
+
+def test_torchrun_restarts_a_killed_rank(tmp_path):
+    done = torchrun(SCRIPT, tmp_path / "restarted", restarts=1)
     assert done.stdout.count("Resuming") == 1 and "find_unused_parameters" not in done.stderr
     on_ranks(2, troubled, tmp_path / "unbroken")
     assert_same_run(tmp_path / "restarted", tmp_path / "unbroken")
+
+
+LISTS_ITS_THREADS = """
+import atexit, sys
+from pathlib import Path
+
+def list_threads(when):
+    names = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
+    sys.stdout.write(f"gloo {when}: {any('gloo' in name for name in names)}\\n")
+
+atexit.register(list_threads, "at exit")  # registered first, so it runs last
+from test_ranks import plain
+trainer = plain(sys.argv[1])
+trainer.fit(steps=2)
+list_threads("after training")
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_no_thread_of_gloo_outlives_the_interpreter(tmp_path):
+    """One that frees a tensor while Python shuts down aborts the process, and a job that finished counts as failed."""
+    said = torchrun(LISTS_ITS_THREADS, tmp_path / "run").stdout
+    assert said.count("gloo after training: True") == said.count("gloo at exit: False") == 2
 
 
 class Centred(nn.Module):

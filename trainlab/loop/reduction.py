@@ -61,6 +61,10 @@ class Reducer:
                     error.add_note("With several ranks, give torch.utils.checkpoint use_reentrant=False.")
                 raise
 
+    def close(self) -> None:
+        """Let go of the process group."""
+        self._wrapped = {}
+
     @torch.no_grad()
     def share_buffers(self) -> None:
         """Give every rank the leader's buffers, such as BatchNorm's, which are the ones that a checkpoint holds."""

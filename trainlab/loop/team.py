@@ -6,6 +6,7 @@ __all__ = ['ALONE', 'LostRank', 'Team', 'in_threads', 'launched', 'rank', 'join'
 # %% ../../nbs/loop/team.ipynb #99da705d
 import atexit
 import functools
+import gc
 import os
 import pickle
 import time
@@ -13,7 +14,7 @@ import traceback
 import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, TypeVar
 
 import torch
@@ -64,6 +65,12 @@ class Team:
         self.rank: int = 0 if group is None else group.rank()
         self.size: int = 1 if group is None else group.size()
         self.leads, self.broken = self.rank == 0, False
+
+    def leave(self) -> None:
+        """Give up the process group, and wait for its threads to end."""
+        group, self.group, self.broken = self.group, None, True
+        with suppress(ValueError):  # the script has destroyed every group already
+            distributed.destroy_process_group(group)
 
     @contextmanager
     def in_contact(self) -> Iterator[None]:
@@ -189,6 +196,12 @@ def rank() -> int:
     return launched()[0]
 
 
+def _destroy_default_group() -> None:
+    gc.collect()  # DDP's wrappers refer to the group, and to themselves
+    if distributed.is_initialized():
+        distributed.destroy_process_group()
+
+
 @functools.cache
 def _joined() -> Team:
     if not distributed.is_initialized():
@@ -196,8 +209,10 @@ def _joined() -> Team:
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and distributed.is_nccl_available() else "gloo"
         store = distributed.PrefixStore(_fresh_name(store, own, size), store)
         distributed.init_process_group(backend, store=store, rank=own, world_size=size)
-        atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
-    return Team(distributed.new_group(backend="gloo"))
+        atexit.register(_destroy_default_group)
+    team = Team(distributed.new_group(backend="gloo"))
+    atexit.register(team.leave)
+    return team
 
 
 def join() -> Team:

@@ -244,6 +244,7 @@ class Bookends(Listener):
             try:
                 self.drop_steps()
                 self.stint.loop.stepper.modes.restore()
+                self.stint.loop.stepper.reducer.close()
                 self.training.finished = self.status == "finished"
                 with generators_turn:
                     self.training.tell("on_end")
