@@ -5,7 +5,7 @@ import signal
 
 import pytest
 import torch
-from jobs import assert_same_run, finish, start, train
+from jobs import Count, assert_same_run, finish, start, train, trainer_for
 
 import trainlab as tl
 
@@ -66,3 +66,18 @@ def test_the_clock_steers_nothing(unbroken, tmp_path):
     run, other = tl.Run.open(tmp_path), tl.Run.open(reference)
     assert len(run.history("valid/loss")) > len(other.history("valid/loss"))
     torch.testing.assert_close(run.weights("latest"), other.weights("latest"), atol=0, rtol=0)
+
+
+def test_a_renamed_plugin_claims_its_state_or_a_warning_names_it(tmp_path):
+    class Renamed(Count):
+        pass
+
+    class Claims(Count):
+        state_key = "Count"
+
+    for name in ("warned", "claimed"):
+        trainer_for(tmp_path / name).fit(steps=2)
+    with pytest.warns(tl.TrainlabWarning, match="give it state_key = 'Count'"):
+        trainer_for(tmp_path / "warned").configure(plugins=[renamed := Renamed()]).fit(steps=3)
+    trainer_for(tmp_path / "claimed").configure(plugins=[claims := Claims()]).fit(steps=3)
+    assert (renamed.seen, claims.seen) == (4, 12)

@@ -144,6 +144,8 @@ class _Rejected(Exception):
 class Guardian(Responder):
     """Takes steps in the loop's place, and answers for what goes wrong in them."""
 
+    state_key = "Guardian"
+
     def __init__(self, guard: Guard, health: Health, quarantine: Quarantine) -> None:
         super().__init__(guard, health, quarantine)
         self.budget_from = -400  # the step from which the budget has been filling

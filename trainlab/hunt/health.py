@@ -113,6 +113,7 @@ class Vitals:
 class Health(Plugin):
     """The vitals of each phase, and the last healthy checkpoint."""
 
+    state_key = "Health"
     PROBATION = 25
 
     def __init__(self, checkpoint_every: Every) -> None:

@@ -53,6 +53,7 @@ def exclusions_of(exclude: Any) -> list[str]:
 class Quarantine(Plugin):
     """The samples that training and validation leave out."""
 
+    state_key = "Quarantine"
     outlives_rollback = ("held", "offences")
 
     def __init__(self, sources: Mapping[str, Source | None], exclude: Iterable[str] = ()) -> None:

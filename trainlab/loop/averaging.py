@@ -19,6 +19,8 @@ from .step import Step
 class EMA(Plugin):
     """An exponential moving average of a model's parameters."""
 
+    state_key = "EMA"
+
     def __init__(self, model: nn.Module, decay: float) -> None:
         if not 0 < decay < 1:
             raise TrainlabError(f"ema={decay!r} must be a decay between 0 and 1, such as 0.999.")

@@ -19,6 +19,8 @@ from .scores import Scores
 class Monitor(Plugin):
     """Follows the score that says which weights are best."""
 
+    state_key = "Monitor"
+
     def __init__(self, name: str | None, mode: str) -> None:
         self.name, self.mode = name, mode
         self.values: dict[str, list[float]] = {}

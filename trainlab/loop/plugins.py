@@ -8,7 +8,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
@@ -31,7 +31,14 @@ from ..store.writer import RunWriter
 class Plugin:
     """Override any of the hooks. After a step they come in this order: step, validation, epoch, preview."""
 
+    state_key: ClassVar[str] = "Plugin"
+    """What checkpoints file its state under. It is the class's name, unless the class sets it to survive a rename."""
     outlives_rollback: tuple[str, ...] = ()
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "state_key" not in vars(cls):
+            cls.state_key = cls.__name__
 
     def on_start(self, training: "Training") -> None:
         """Training starts or resumes. State has been loaded."""

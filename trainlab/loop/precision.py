@@ -59,6 +59,7 @@ def mixed(step_fn: Callable[..., Any], precision: str, device: torch.device) -> 
 class LossScale(Plugin):
     """The factor on the loss in fp16."""
 
+    state_key = "LossScale"
     GROW_AFTER = 2000  # steps without an overflow
 
     def __init__(self) -> None:

@@ -57,6 +57,8 @@ def _number_for(name: str) -> int:
 class Recorder(Plugin):
     """Writes each step's numbers to the history, and each epoch's mean loss as `train/epoch_loss`."""
 
+    state_key = "Recorder"
+
     def __init__(self, every: Every = "1 step") -> None:
         self._alarm = Alarm(every, "log_every")
         self._always = steps(1) in self._alarm.triggers

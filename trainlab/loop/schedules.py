@@ -21,6 +21,8 @@ from .triggers import Alarm, Every
 class Schedule(Plugin):
     """Steps a scheduler `every` so many steps or epochs. One that waits for a plateau watches `monitor`."""
 
+    state_key = "Schedule"
+
     def __init__(self, scheduler: Any, every: Every = "1 step", monitor: str | None = None) -> None:
         self.scheduler, self.monitor, self._alarm = scheduler, monitor, Alarm(every)
         self.on_plateau = isinstance(scheduler, ReduceLROnPlateau)

@@ -61,8 +61,8 @@ def _by_name(plugins: list[Plugin]) -> dict[str, Plugin]:
     for plugin in plugins:
         if not isinstance(plugin, Plugin):
             raise TrainlabError(f"{plugin!r} is not a plugin. Subclass tl.Plugin, and pass an object of your class.")
-        alike = sum(type(other).__name__ == type(plugin).__name__ for other in named.values())
-        named[type(plugin).__name__ + (f" {alike + 1}" if alike else "")] = plugin
+        alike = sum(other.state_key == plugin.state_key for other in named.values())
+        named[plugin.state_key + (f" {alike + 1}" if alike else "")] = plugin
     return named
 
 # %% ../../nbs/trainer/parts.ipynb #51e60b7e

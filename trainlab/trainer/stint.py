@@ -16,7 +16,7 @@ import torch
 import yaml
 
 from ..data.sources import caveat
-from ..errors import TrainlabError, TrainlabWarning, unknown_name
+from ..errors import TrainlabError, TrainlabWarning, some, unknown_name
 from ..loop.goals import Goal
 from ..loop.plugins import Plugin, Training
 from ..loop.progress import Progress
@@ -197,6 +197,14 @@ class Stint:
     def adopt(self, state: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
         """Go to a checkpoint's state, with today's options. Returns those that differ from its own."""
         self.training.load_state_dict(state)
+        unclaimed = [key for key, own in state["plugins"].items() if own and key not in self.training.plugins]
+        if unclaimed and self.team.leads:
+            warnings.warn(
+                f"The checkpoint holds the state of {some(unclaimed)}, which no plugin of this trainer claims, so it "
+                f"is dropped. If a plugin's class was renamed, give it state_key = {unclaimed[0]!r}.",
+                TrainlabWarning,
+                stacklevel=1,
+            )
         self.knobs.apply(state["declared"]["options"])
         if any(
             state["declared"]["options"][name] != self.declared["options"][name] for name in ("ranks", "batch_size")
