@@ -4,7 +4,7 @@ READY := .venv/.ready
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: setup demo lab export test lint test-notebooks test-processes coverage bench
+.PHONY: setup demo lab export test lint test-notebooks test-processes coverage compare bench
 
 setup: $(READY)
 
@@ -47,6 +47,9 @@ coverage: $(READY)
 	$(BIN)/coverage run -m pytest
 	$(BIN)/coverage combine --quiet
 	$(BIN)/coverage report --skip-covered --show-missing
+
+compare: $(READY)
+	$(BIN)/python tests/compare.py $(COMMIT)
 
 # One after another: measure when nothing else runs.
 bench: $(READY)

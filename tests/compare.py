@@ -32,7 +32,7 @@ def results(path):
     found |= {
         "sample losses": run.sample_losses().astype({"set": str, "sample": str}),
         "incidents": run.incidents().drop(columns=["where", "message"]),  # which give lines of source
-        "events": run.events(),
+        "events": pd.DataFrame([row for row in run.events().values.tolist() if not row[3].endswith("source")]),
         "problems": run.problems(),
         "checkpoints": run.checkpoints().drop(columns="file"),
         "status": pd.DataFrame([(run.status, run.summary()["reason"], run.step)]),

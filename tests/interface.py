@@ -67,9 +67,10 @@ def names():
     found = {}
     for path in sorted({*exported(tl), *documented()}):
         found[path] = parameters(value := find(path))
-        for name in members(value) if inspect.isclass(value) else []:
-            member = getattr(value, name, None)
-            found[f"{path}.{name}"] = parameters(member) if inspect.isroutine(member) else None
+        if inspect.isclass(value):
+            for name in members(value):
+                member = getattr(value, name, None)
+                found[f"{path}.{name}"] = parameters(member) if inspect.isroutine(member) else None
     return found
 
 

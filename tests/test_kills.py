@@ -9,14 +9,14 @@ from collections import Counter
 
 from jobs import assert_same_run, finish, processes, start, train
 
-from trainlab.loop.core import Loop
-from trainlab.loop.step import Stepper
+from trainlab.loop.step import TrainStep
+from trainlab.loop.validation import Validator
 from trainlab.store import writer
-from trainlab.trainer.driver import Commands
+from trainlab.trainer.commands import Commands
 
 ACTIVITIES = {
-    "training": (Stepper, "take", 12),
-    "validating": (Loop, "evaluate", 1),
+    "training": (TrainStep, "take", 12),
+    "validating": (Validator, "validate", 1),
     "saving": (writer, "write_checkpoint", 3),
     "rolling back": (Commands, "rollback", 1),
 }

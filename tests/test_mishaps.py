@@ -43,7 +43,7 @@ def test_a_read_only_run_can_be_read_and_says_why_it_cannot_be_trained():
 
 def test_a_folder_that_is_moved_in_mid_run_resumes_where_it_now_is(tmp_path):
     def move():
-        trainer.driver.stint.writer.wait()
+        trainer.engine.state.writer.wait()
         os.rename(tmp_path / "here", tmp_path / "there")
 
     trainer = trainer_for(tmp_path / "here", plugins=[At(17, move)])

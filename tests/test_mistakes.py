@@ -11,7 +11,7 @@ from torch import nn
 
 import trainlab as tl
 from trainlab.audio import read_audio, read_blocks, write_audio
-from trainlab.cli import training  # noqa: F401  (adds its commands)
+from trainlab.cli import train  # noqa: F401  (adds its commands)
 from trainlab.cli.app import captured
 
 SPEECH = tl.data_samples() / "speech" / "ru_m_nsh" / "ru_0006.flac"

@@ -69,7 +69,7 @@ def train_until_the_disk_is_full(path, errors):
         resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))
 
     def settle():
-        trainer.driver.stint.writer.wait()
+        trainer.engine.state.writer.wait()
 
     trainer = trainer_for(path, plugins=[At(17, settle), At(17, fill), At(None, None)])
     try:

@@ -11,7 +11,7 @@ from jobs import Augmented, assert_same_run, trainer_for
 import trainlab as tl
 from trainlab.data.order import Cursor, Order
 from trainlab.data.shares import Share
-from trainlab.loop.triggers import Alarm, as_triggers
+from trainlab.loop.triggers import Interval, as_triggers
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 
@@ -68,8 +68,8 @@ triggers = st.builds(tl.steps, st.integers(1, 12)) | st.builds(tl.epochs, st.int
 def test_triggers_ring_at_their_multiples_wherever_a_run_resumes(every, per_epoch, resumed):
     assert as_triggers([str(trigger) for trigger in every]) == every
     periods = [trigger.count * (per_epoch if trigger.unit == "epochs" else 1) for trigger in every]
-    alarm, steps = Alarm(every), range(resumed + 1, 100)
-    rung = [step for step in steps if alarm.rings(step, None if step % per_epoch else step // per_epoch)]
+    alarm, steps = Interval(every), range(resumed + 1, 100)
+    rung = [step for step in steps if alarm.is_due(step, None if step % per_epoch else step // per_epoch)]
     assert rung == sorted({step for period in periods for step in range(0, 100, period) if step > resumed})
 
 
@@ -91,13 +91,13 @@ def test_triggers_ring_at_their_multiples_wherever_a_run_resumes(every, per_epoc
     ),
     st.lists(st.integers(1, 4), min_size=1, max_size=3),
 )
-def test_stopping_anywhere_changes_nothing(options, stints):
+def test_stopping_anywhere_changes_nothing(options, stops):
     assume(not options["faults"] or options["batch_size"] > 2)  # BatchNorm needs two samples beside a dropped one
     options |= {"train": Augmented(14, options["faults"]), "guard": tl.Guard(max_dropped=1), "device": "cpu"}
     with tempfile.TemporaryDirectory() as folder:
         unbroken, broken = Path(folder, "unbroken"), Path(folder, "broken")
         trainer_for(unbroken, **options).fit(steps=14)
-        for steps in stints:
+        for steps in stops:
             trainer_for(broken, goal=tl.Goal(steps=14), **options).advance(steps)
         trainer_for(broken, **options).fit(steps=14)
         assert_same_run(broken, unbroken)

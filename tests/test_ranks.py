@@ -162,7 +162,7 @@ def test_stops_targets_and_errors_are_agreed(tmp_path):
 def endless(run_dir):
     trainer = plain(run_dir)
     trainer.fit(epochs=10**6)
-    return trainer.step, trainer.setup.optimizer.param_groups[0]["lr"]
+    return trainer.step, trainer.config.optimizer.param_groups[0]["lr"]
 
 
 def test_another_process_steers_the_job(tmp_path):

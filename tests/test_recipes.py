@@ -6,7 +6,7 @@ import pytest
 from ranks import on_ranks
 
 import trainlab as tl
-import trainlab.cli.training  # adds the command
+import trainlab.cli.train  # adds the command
 from trainlab.cli.app import captured
 
 BRIEF = {

@@ -22,7 +22,7 @@ from tensorboard.backend.event_processing.event_accumulator import STORE_EVERYTH
 from tracked import Tones, comet_archives, points, tones, wandb_points, wandb_records, wandb_row
 
 import trainlab as tl
-import trainlab.cli.tracking
+import trainlab.cli.sync
 from trainlab.cli.app import captured
 
 pytestmark = pytest.mark.filterwarnings("error:The tracker")

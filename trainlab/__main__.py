@@ -10,7 +10,7 @@ import sys
 from .cli.app import run_command
 
 # %% ../nbs/cli/main.ipynb #570631e0
-_MODULES = ("lab", "training", "looking", "hunting", "using", "generating", "packing", "tracking")
+_MODULES = ("lab", "train", "inspect", "audit", "predict", "generate", "pack", "sync")
 
 
 def main() -> None:

@@ -16,7 +16,7 @@ import trainlab as tl
 def by_hand(trainer, path):
     started = time.perf_counter()
     with path.open("wb") as file:
-        torch.save({"model": trainer.model.state_dict(), "optimizer": trainer.setup.optimizer.state_dict()}, file)
+        torch.save({"model": trainer.model.state_dict(), "optimizer": trainer.config.optimizer.state_dict()}, file)
         file.flush()
         os.fsync(file.fileno())
     seconds = time.perf_counter() - started

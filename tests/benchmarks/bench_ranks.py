@@ -24,7 +24,7 @@ BATCH, WARM, STEPS, ROUNDS = 32, 3, 20, 3
 
 def parts():
     torch.manual_seed(0)
-    setup = tl.recipe("denoise", metrics=[]).setup
+    setup = tl.recipe("denoise", metrics=[]).config
     return setup.model, setup.loss_fn, setup.optimizer, setup.train
 
 

@@ -25,7 +25,7 @@ def small_network():
 
 
 def denoiser():
-    setup = tl.recipe("denoise", metrics=[]).setup
+    setup = tl.recipe("denoise", metrics=[]).config
     return setup.model, setup.loss_fn, setup.optimizer, setup.train, setup.batch_size
 
 

@@ -35,7 +35,7 @@ class Clock(tl.Plugin):
 def seconds(folder, trackers, steps=STEPS):
     """The times of the opening, the middle and the closing of `fit`."""
     trainer = tl.recipe("denoise", run_dir=tempfile.mkdtemp(dir=folder), steps=steps, trackers=trackers, progress=False)
-    trainer.configure(plugins=[*trainer.setup.plugins, clock := Clock()])
+    trainer.configure(plugins=[*trainer.config.plugins, clock := Clock()])
     with contextlib.redirect_stdout(io.StringIO()):
         started = time.perf_counter()
         run = trainer.fit()
@@ -56,7 +56,7 @@ def main():
             del os.environ[name]
         variables = server.environment(folder) | {"WANDB_API_KEY": KEY, "WANDB_BASE_URL": server.url}
         os.environ.update({name: value for name, value in variables.items() if name != "HOME"})
-        rounds = tl.recipe("denoise").setup.goal.steps / STEPS
+        rounds = tl.recipe("denoise").config.goal.steps / STEPS
         seconds(folder, both, steps=2)
         while len(pairs) < PAIRS and time.perf_counter() - began + 1.1 * last < MOST_SECONDS:
             started, order = time.perf_counter(), -1 if len(pairs) % 2 else 1

@@ -41,10 +41,11 @@ def _plateaus(block: np.ndarray, top: float, bottom: float) -> int:
         return 0
     margin = 1e-5 * (top - bottom)
     count = 0
-    for extreme in (block >= top - margin, block <= bottom + margin) if bottom < 0 < top else ():
-        if np.count_nonzero(extreme) > 2:
-            middles = extreme[:, :-2] & extreme[:, 1:-1] & extreme[:, 2:]
-            count += int(np.count_nonzero(extreme)) * bool(np.count_nonzero(middles) > 2)
+    if bottom < 0 < top:
+        for extreme in (block >= top - margin, block <= bottom + margin):
+            if np.count_nonzero(extreme) > 2:
+                middles = extreme[:, :-2] & extreme[:, 1:-1] & extreme[:, 2:]
+                count += int(np.count_nonzero(extreme)) * bool(np.count_nonzero(middles) > 2)
     return count
 
 # %% ../../nbs/audio/checks.ipynb #41de284d

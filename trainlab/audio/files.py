@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..errors import TrainlabError, some
+from ..errors import TrainlabError, format_names
 
 # %% ../../nbs/audio/files.ipynb #7bbd5242
 AUDIO_SUFFIXES = frozenset(
@@ -83,7 +83,7 @@ class Pairing:
             (f"only in {second}", self.only_second),
             ("ambiguous", choices),
         ]
-        return "; ".join(f"{label}: {some(names, 10)}" for label, names in groups if names)
+        return "; ".join(f"{label}: {format_names(names, 10)}" for label, names in groups if names)
 
 
 def _composed(name: str) -> str:
@@ -140,6 +140,6 @@ def find_pair_folders(root: str | os.PathLike[str]) -> PairFolders:
         found = sorted(path.name for path in folder.iterdir() if path.is_dir() and not path.name.startswith("."))
         raise TrainlabError(
             f"{folder} should hold the folders noisy and clean, or noisy_trainset_28spk_wav and "
-            f"clean_trainset_28spk_wav. It holds: {some(found, 10) or 'no folders'}."
+            f"clean_trainset_28spk_wav. It holds: {format_names(found, 10) or 'no folders'}."
         )
     return PairFolders(train, _first_present(folder, _TEST_LAYOUTS))

@@ -21,7 +21,7 @@ import numpy as np
 import soundfile
 import soxr
 
-from .inner import InnerFile
+from .archive_member import InnerFile
 from ..errors import TrainlabError
 
 # %% ../../nbs/audio/io.ipynb #9551dfd0

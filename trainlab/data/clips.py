@@ -13,7 +13,7 @@ import numpy as np
 
 from ..audio.files import find_audio
 from ..audio.io import AudioError, AudioInfo, audio_info, read_audio
-from ..errors import TrainlabError, some
+from ..errors import TrainlabError, format_names
 
 # %% ../../nbs/data/clips.ipynb #6ac54901
 _SHORT_SECONDS = 40
@@ -32,7 +32,7 @@ class _Clips:
         if not self.names:
             raise TrainlabError(f"The list of files to use from {folder} is empty.")
         if missing := sorted(set(self.names) - set(found)):
-            raise TrainlabError(f"These are not audio files in {folder}: {some(missing)}.")
+            raise TrainlabError(f"These are not audio files in {folder}: {format_names(missing)}.")
         self._infos: dict[int, AudioInfo] = {}
         self._cache: dict[int, np.ndarray] = {}
         self._room = cache_bytes

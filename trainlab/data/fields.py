@@ -18,12 +18,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..audio.archive_member import InnerFile
 from ..audio.files import AUDIO_SUFFIXES
-from ..audio.inner import InnerFile
 from ..audio.io import read_audio
 from .images import IMAGE_SUFFIXES, open_image
-from .tensorfiles import TensorFiles
-from ..errors import TrainlabError, some
+from ..errors import TrainlabError, format_names
 
 # %% ../../nbs/data/fields.ipynb #a724a947
 MOST_BYTES = 2**30
@@ -76,7 +75,7 @@ _DECODERS: dict[str, Callable[[bytes], Any]] = {
     **dict.fromkeys(INTEGERS, lambda data: int(data.decode("utf-8-sig"))),
     **dict.fromkeys(JSONS, json.loads),
     **dict.fromkeys(("npy", "npz"), _numpy),
-    **dict.fromkeys(TORCH, TensorFiles(_torch)),
+    **dict.fromkeys(TORCH, _torch),
     **dict.fromkeys(PICKLES, _refuse),
 }
 
@@ -175,6 +174,6 @@ def first_field(choice: Sequence[str], present: Collection[str], key: str, shard
         if name in present:
             return name
     raise TrainlabError(
-        f"The sample {key} in {shard} has no field {' or '.join(choice)}, only {some(list(present), 10)}. "
+        f"The sample {key} in {shard} has no field {' or '.join(choice)}, only {format_names(list(present), 10)}. "
         "Pack it again, or exclude it."
     )

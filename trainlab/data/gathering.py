@@ -14,11 +14,11 @@ from typing import Any
 
 from ..audio.files import find_files, pair_folders
 from .fields import MOST_BYTES
-from .packing import key_for
+from .shard_writer import key_for
 from .shards import Shards
 from .shardstreams import ShardStream
 from .tars import SHARD_SUFFIXES, ShardPaths, decompressor, find_shards, split_member
-from ..errors import TrainlabError, TrainlabWarning, some
+from ..errors import TrainlabError, TrainlabWarning, format_names
 
 # %% ../../nbs/data/gathering.ipynb #9809e81c
 def stems_and_fields(names: Sequence[str]) -> list[tuple[str, str]]:
@@ -45,7 +45,7 @@ _CLUTTER = re.compile(r"(^|/)(thumbs\.db$|desktop\.ini$|__macosx/|__pycache__/)"
 
 def _left_out(names: Sequence[object], why: str) -> None:
     if names:
-        warnings.warn(f"Left out, {why}: {some(names, 10)}.", TrainlabWarning, stacklevel=3)
+        warnings.warn(f"Left out, {why}: {format_names(names, 10)}.", TrainlabWarning, stacklevel=3)
 
 
 def _by_stem(folder: Path, prefix: str = "") -> dict[str, Sample]:

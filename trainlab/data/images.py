@@ -8,7 +8,7 @@ import os
 
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from ..audio.inner import InnerFile
+from ..audio.archive_member import InnerFile
 from ..errors import TrainlabError
 
 # %% ../../nbs/data/images.ipynb #faebef4f

@@ -23,7 +23,8 @@ from .batches import Batch, Failure, Loaded, collate, sample_name
 from .order import Cursor, Order, Request, SamplerOrder
 from .seeds import seed_at
 from .shares import WHOLE, Share
-from ..errors import TrainlabError, TrainlabWarning, some
+from ..errors import TrainlabError, TrainlabWarning, format_names
+from ..torch_internals import end_workers, stop_watching_workers, worker_processes
 
 # %% ../../nbs/data/loading.ipynb #4d84c4ad
 @contextmanager
@@ -55,7 +56,7 @@ def collated(collate_fn: Callable[[list[Any]], Any] | None, items: list[Any], na
     try:
         return (collate_fn or collate)(items)
     except TrainlabError as error:
-        raise TrainlabError(f"Samples {some(names, 3)}: {error}") from None
+        raise TrainlabError(f"Samples {format_names(names, 3)}: {error}") from None
 
 # %% ../../nbs/data/loading.ipynb #bfc36a00
 def plain_tensors(dataset: Any) -> tuple[tuple[torch.Tensor, ...], torch.Tensor | None] | None:
@@ -80,9 +81,10 @@ class Loader:
         seed: int = 0,
         workers: int = 0,
         worker_init_fn: Callable[[int], None] | None = None,
+        pinned: bool = False,
     ) -> None:
         self.dataset, self.order, self.collate_fn, self.seed = dataset, order, collate_fn, seed
-        self.workers, self.worker_init_fn, self.pinned = workers, worker_init_fn, False
+        self.workers, self.worker_init_fn, self.pinned = workers, worker_init_fn, pinned
         self.steps_per_epoch: int | None = order.steps_per_epoch
         self._plain = plain_tensors(dataset) if collate_fn is None else None
 
@@ -143,7 +145,7 @@ class Loader:
             yield from (self.load(request, None, share) for request in share.requests(requests))
 
 # %% ../../nbs/data/loading.ipynb #9a9ae516
-class _Worker(Dataset):
+class _RequestDataset(Dataset):
     def __init__(self, loader: Loader, share: Share) -> None:
         self.loader, self.share = loader, share
 
@@ -159,7 +161,7 @@ class _Worker(Dataset):
             return error
 
 
-def _started(worker: _Worker, requests: Iterable[Request]) -> Any:
+def _started(worker: _RequestDataset, requests: Iterable[Request]) -> Any:
     answers: Any = iter(
         DataLoader(
             worker,
@@ -172,9 +174,7 @@ def _started(worker: _Worker, requests: Iterable[Request]) -> Any:
             generator=torch.Generator(),
         )
     )
-    # Or torch would report a dead worker from a signal handler, which may be in the middle of an optimizer's step.
-    torch._C._remove_worker_pids(id(answers))
-    answers._worker_pids_set = False
+    stop_watching_workers(answers)
     return answers
 
 # %% ../../nbs/data/loading.ipynb #10863142
@@ -188,7 +188,7 @@ def _in_workers(loader: Loader, requests: Iterator[Request], share: Share) -> It
             yield request
 
     while True:
-        answers = _started(_Worker(loader, share), asked())
+        answers = _started(_RequestDataset(loader, share), asked())
         try:
             for answer in answers:
                 if isinstance(answer, TrainlabError):
@@ -198,14 +198,15 @@ def _in_workers(loader: Loader, requests: Iterator[Request], share: Share) -> It
                 yield answer
             return
         except (RuntimeError, OSError, EOFError):
-            if not multiprocessing.connection.wait([process.sentinel for process in answers._workers], 0.5):
+            if not multiprocessing.connection.wait([process.sentinel for process in worker_processes(answers)], 0.5):
                 raise
         finally:
-            answers._shutdown_workers()
+            end_workers(answers)
         if (deaths := deaths + 1) == 3:
             names = [sample_name(loader.dataset, index) for part in owed[0].parts for index in part]
             raise TrainlabError(
-                f"A loader worker died three times before the batch of {some(names, 64)} was ready. It may have run "
-                "out of memory, or crashed on a sample of this batch or the next few. Try num_workers=0 to see which."
+                f"A loader worker died three times before the batch of {format_names(names, 64)} was ready. "
+                "It may have run out of memory, or crashed on a sample of this batch or the next few. "
+                "Try num_workers=0 to see which."
             )
         warnings.warn("A loader worker died, and was replaced. No sample was lost.", TrainlabWarning, stacklevel=1)

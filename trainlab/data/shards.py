@@ -16,12 +16,12 @@ import numpy as np
 from torch.utils.data import Dataset
 from tqdm import tqdm
 
-from ..audio.inner import InnerFile
+from ..audio.archive_member import InnerFile
 from .fields import Decoder, Fields, Selection
 from .pairs import held_out
 from .tarindex import Cache, key_hash, tar_index
 from .tars import DamagedShard, ShardPaths, find_shards, shard_labels
-from ..errors import TrainlabError, TrainlabWarning, some, unknown_name
+from ..errors import TrainlabError, TrainlabWarning, format_names, unknown_name
 
 # %% ../../nbs/data/shards.ipynb #3dbe1686
 class _Catalog:
@@ -35,12 +35,12 @@ class _Catalog:
         damage = [index.damage for index in self.indexes if index.damage]
         if damage and not partial:
             others = [label for label, index in zip(self.labels, self.indexes, strict=True) if index.damage][1:]
-            raise DamagedShard(damage[0] + f" Also damaged: {some(others, 10)}." * bool(others))
+            raise DamagedShard(damage[0] + f" Also damaged: {format_names(others, 10)}." * bool(others))
         for words in [*damage, *(index.note for index in self.indexes if index.note)]:
             warnings.warn(words.partition(" Copy it again")[0], TrainlabWarning, stacklevel=3)
         self.starts = list(itertools.accumulate(map(len, self.indexes), initial=0))
         if not self.starts[-1]:
-            raise TrainlabError(f"There are no samples (files named KEY.EXTENSION) in {some(self.paths, 3)}.")
+            raise TrainlabError(f"There are no samples (files named KEY.EXTENSION) in {format_names(self.paths, 3)}.")
         hashes = np.concatenate([index.samples[:-1, 2] for index in self.indexes])
         self.by_hash = np.argsort(hashes, kind="stable")
         self.hashes = hashes[self.by_hash]
@@ -118,9 +118,11 @@ class Shards(Dataset[Any]):
         self.stored_fields = sorted({name for index in catalog.indexes for name in index.fields})
         for choice in self._selection.needed:
             if not (has := self._having(choice)).any():
-                raise unknown_name(f"field in {some(catalog.labels, 2)}:", ";".join(choice), self.stored_fields)
+                raise unknown_name(f"field in {format_names(catalog.labels, 2)}:", ";".join(choice), self.stored_fields)
             if not has.all():
-                lacking = some(self[~has][:6].names[:5]) + f" and {(~has).sum() - 5} more" * int((~has).sum() > 5)
+                lacking = format_names(self[~has][:6].names[:5]) + f" and {(~has).sum() - 5} more" * int(
+                    (~has).sum() > 5
+                )
                 message = f"Samples without the field {';'.join(choice)}: {lacking}. having() leaves them out."
                 warnings.warn(message, TrainlabWarning, stacklevel=2)
 
@@ -128,15 +130,14 @@ class Shards(Dataset[Any]):
         return len(self._numbers)
 
     def __repr__(self) -> str:
-        return (
-            f"<Shards: {len(self):,} samples in {some(self._catalog.labels, 2)}, with {some(self.stored_fields, 10)}>"
-        )
+        labels, fields = format_names(self._catalog.labels, 2), format_names(self.stored_fields, 10)
+        return f"<Shards: {len(self):,} samples in {labels}, with {fields}>"
 
     def __getitem__(self, at: Any) -> Any:
         if isinstance(at, slice) or (not isinstance(at, int | str) and np.ndim(at)):
             chosen = at if isinstance(at, slice) else [self.index(one) if isinstance(one, str) else one for one in at]
             view = copy.copy(self)
-            view._numbers = self._numbers[chosen]
+            view._numbers = self._numbers[chosen]  # noqa: SLF001 (a copy of this one)
             return view
         key, shard, files = self._sample(at)
         return self._selection.item(key, shard, _read_together(files))
@@ -178,7 +179,7 @@ class Shards(Dataset[Any]):
                 found[number] = position
         if len(found) > 1:
             raise TrainlabError(
-                f"Several samples have the key '{name}'. Choose: {some([*map(self._catalog.name, found)])}."
+                f"Several samples have the key '{name}'. Choose: {format_names([*map(self._catalog.name, found)])}."
             )
         if not found:
             raise unknown_name("sample", name, self[:2000].names)

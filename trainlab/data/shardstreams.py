@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch.utils.data import get_worker_info
 
-from ..audio.inner import InnerFile
+from ..audio.archive_member import InnerFile
 from .fields import MOST_BYTES, Decoder, Fields, Selection
 from .streams import Deferred, DeferringStream
 from .tars import DamagedShard, ShardPaths, find_shards, links_note, members, shard_labels

@@ -31,9 +31,10 @@ def indexed(dataset: Any) -> bool:
 def _in_batches(data: Any) -> bool:
     """Whether `data` is a webdataset pipeline, or a WebLoader, that gives batches."""
     batched = isinstance(data, DataLoader) and (data.batch_size is not None or _in_batches(data.dataset))
-    for stage in data.pipeline if isinstance(getattr(data, "pipeline", None), list) else ():
-        name = getattr(getattr(stage, "f", None), "__name__", "")
-        batched = name == "_batched" or _in_batches(stage) or (batched and name not in ("_unbatched", "_unlisted"))
+    if isinstance(getattr(data, "pipeline", None), list):
+        for stage in data.pipeline:
+            name = getattr(getattr(stage, "f", None), "__name__", "")
+            batched = name == "_batched" or _in_batches(stage) or (batched and name not in ("_unbatched", "_unlisted"))
     return batched
 
 
@@ -51,6 +52,7 @@ def make_source(
     lengths: Sequence[float] | None = None,
     drop_last: bool = False,
     subset: int | None = None,
+    pinned: bool = False,
 ) -> Source:
     """A source of batches for `data`, which messages call `role`."""
     ready = isinstance(data, DataLoader)
@@ -72,6 +74,7 @@ def make_source(
             seed=seed,
             workers=data.num_workers,
             worker_init_fn=data.worker_init_fn,
+            pinned=pinned,
         )
     if ready or _in_batches(data):
         return Stream(data, None, accumulate=accumulate, seed=seed)
@@ -91,11 +94,11 @@ def make_source(
         chosen = np.sort(generator_at(seed, "subset").permutation(len(data))[:subset]).tolist()
         batches = [chosen[at : at + batch_size] for at in range(0, subset, batch_size)]
         return Loader(data, SamplerOrder(batches), collate_fn=collate_fn, seed=seed, workers=workers)
-    return Loader(data, order, collate_fn=collate_fn, seed=seed, workers=workers)
+    return Loader(data, order, collate_fn=collate_fn, seed=seed, workers=workers, pinned=pinned)
 
 # %% ../../nbs/data/sources.ipynb #f65468e8
-def without_names(source: Any, loaded: Loaded, left_out: Callable[[str], bool]) -> Loaded:
-    """`loaded`, less the samples for whose names `left_out` is true. `source` is whatever can `load` it again."""
+def without_names(source: Source, loaded: Loaded, left_out: Callable[[str], bool]) -> Loaded:
+    """`loaded`, less the samples for whose names `left_out` is true."""
     indexes = {index for index, name in loaded.names.items() if left_out(name)}
     return source.load(loaded.request, loaded.rows_without(indexes)) if indexes else loaded
 

@@ -20,7 +20,7 @@ from typing import IO, Any, NamedTuple
 
 from braceexpand import braceexpand
 
-from ..errors import TrainlabError, some
+from ..errors import TrainlabError, format_names
 
 # %% ../../nbs/data/tars.ipynb #bc3e5b02
 ShardPaths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -65,7 +65,7 @@ def find_shards(source: ShardPaths) -> list[Path]:
             if len(missing) > 1000:
                 break
         if missing:
-            raise TrainlabError(f"There are no shards (.tar files) at {some(missing, 3)}. Check the path.")
+            raise TrainlabError(f"There are no shards (.tar files) at {format_names(missing, 3)}. Check the path.")
     if not found:
         raise TrainlabError("The list of shards is empty.")
     return list(dict.fromkeys(path.absolute() for path in found))
@@ -171,6 +171,6 @@ def members(path: Path, wanted: Callable[[str, int], bool] = lambda field, size:
 def links_note(path: Path, names: Sequence[str]) -> str:
     """The warning for members that hold no bytes of their own."""
     return (
-        f"Left out links or sparse files in {path}: {some(names)}. "
+        f"Left out links or sparse files in {path}: {format_names(names)}. "
         "Pack with trainlab pack, or with tar --dereference --hard-dereference."
     )

@@ -9,12 +9,12 @@ import io
 import json
 import logging
 import os
+import tempfile
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
@@ -23,8 +23,8 @@ from torch import nn
 from ..data.seeds import kept_generators
 from .runtime import EXPORT_FORMAT, open_session
 from .signature import Flat, Signature
-from ..errors import TrainlabError, require, some
-from ..store.files import publish, writing
+from ..errors import TrainlabError, format_names, require
+from ..store.files import write_atomic, writing
 
 # %% ../../nbs/deploy/export.ipynb #12bb9113
 _OPSET, _MOST_BYTES = 18, 2**31 - 2**24
@@ -40,9 +40,21 @@ def can_export() -> bool:
     return all(map(find_spec, _PACKAGES))
 
 
+@contextlib.contextmanager
+def _output_only_on_success() -> Iterator[None]:
+    """Hold back the process's standard output. On a failure, torch's tracer prints its whole graph there from C++."""
+    with tempfile.TemporaryFile() as held, open(os.dup(1), "wb") as output:
+        os.dup2(held.fileno(), 1)
+        try:
+            yield
+        finally:
+            os.dup2(output.fileno(), 1)
+        held.seek(0)
+        output.write(held.read())
+
+
 def _traced(flat: Flat, signature: Signature) -> bytes:
-    # On a failure the tracer prints its whole graph from C++, and it turns that log on again if it is turned off.
-    with mock.patch.object(torch._C, "_jit_onnx_log"), warnings.catch_warnings(record=True) as heard:
+    with _output_only_on_success(), warnings.catch_warnings(record=True) as heard:
         warnings.simplefilter("always")
         torch.onnx.export(
             flat,
@@ -155,7 +167,7 @@ def check_folder(out: Path, names: Sequence[str] = ()) -> None:
         if "trainlab_export" in json.loads((out / "model.json").read_bytes()):
             return
     if taken := [name for name in ("model.onnx", "model.json", *names) if os.path.lexists(out / name)]:
-        raise TrainlabError(f"{out} holds {some(taken)}, which trainlab did not export. Choose another folder.")
+        raise TrainlabError(f"{out} holds {format_names(taken)}, which trainlab did not export. Choose another folder.")
 
 
 def _json(name: str, value: Any) -> bytes:
@@ -191,7 +203,7 @@ def export_onnx(
     contents = {"model.onnx": content} | {name: _json(name, value) for name, value in texts.items()}
     with writing(out):
         out.mkdir(parents=True, exist_ok=True)
-    publish(out / "model.json", _json("model.json", mark))
+    write_atomic(out / "model.json", _json("model.json", mark))
     for name, data in contents.items():
-        publish(out / name, data)
+        write_atomic(out / name, data)
     return out

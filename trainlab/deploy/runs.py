@@ -18,8 +18,8 @@ from .export import ExportError, check_folder, export_onnx
 from .signature import Call, cpu_copy
 from ..errors import TrainlabError, unknown_name
 from ..loop.modes import evaluating
-from ..loop.plugins import Plugin, Training
-from ..store.checkpoints import Checkpoint, DamagedCheckpoint, load_into, read_checkpoint, weights_in
+from ..loop.plugins import Plugin, TrainState
+from ..store.checkpoints import load_into
 from ..store.folder import RunFolder
 
 # %% ../../nbs/deploy/runs.ipynb #907478e8
@@ -39,16 +39,6 @@ def first_call(model: nn.Module, steps: Iterator[object]) -> Call:
     return calls[0]
 
 # %% ../../nbs/deploy/runs.ipynb #d1f69de1
-def _weights(folder: RunFolder, checkpoint: str | int) -> tuple[Checkpoint, dict[str, Any]]:
-    *preferred, last = folder.candidates(checkpoint)
-    for at in preferred:
-        try:
-            return at, weights_in(read_checkpoint(folder.file(at)), folder.file(at))
-        except DamagedCheckpoint as error:
-            error.warn()
-    return last, weights_in(read_checkpoint(folder.file(last)), folder.file(last))
-
-
 def _check_names(options: dict[str, Any]) -> None:
     known = inspect.signature(export_onnx).parameters.keys() - {"model", "out"}
     for name in options.keys() - known:
@@ -60,9 +50,10 @@ def export_checkpoint(
 ) -> Path:
     """Export a copy of `model` with a checkpoint's weights to `out`, or to `export` in the run's folder."""
     _check_names(options)
-    at, weights = _weights(folder, checkpoint)
+    at, weights = folder.weights(checkpoint)
     load_into(model := cpu_copy(model), weights, str(folder.path))
-    about = {"step": at.step, "branch": at.branch, **(options.pop("about", None) or {})}
+    recipe = {"recipe": name} if (name := folder.about().get("recipe")) else {}
+    about = {"step": at.step, "branch": at.branch, **recipe, **(options.pop("about", None) or {})}
     return export_onnx(model, out=folder.path / "export" if out is None else out, about=about, **options)
 
 # %% ../../nbs/deploy/runs.ipynb #16709352
@@ -75,10 +66,10 @@ class Export(Plugin):
             raise unknown_name("checkpoint to export at the end", str(checkpoint), ["best", "latest"])
         self.out, self.checkpoint, self.options, self._tried = out, checkpoint, options, False
 
-    def _options(self, training: Training) -> dict[str, Any]:
+    def _options(self, training: TrainState) -> dict[str, Any]:
         return self.options if "example" in self.options else {"example": training.example(), **self.options}
 
-    def on_start(self, training: Training) -> None:
+    def on_start(self, training: TrainState) -> None:
         if self._tried or not training.writer:
             return
         options = self._options(training)
@@ -91,7 +82,7 @@ class Export(Plugin):
             raise ExportError(f"This run is to export its model at the end, and could not. {error}") from None
         self._tried = True
 
-    def on_end(self, training: Training) -> None:
+    def on_end(self, training: TrainState) -> None:
         if training.finished and training.writer:
             training.writer.wait()
             started, options = time.monotonic(), self._options(training)

@@ -10,9 +10,9 @@ from pathlib import Path
 import pandas as pd
 
 from ..audio.files import find_audio, pair_folders
-from ..errors import some
+from ..errors import format_names
+from .audio_checks import examine_files, weigh_signals
 from .findings import CERTAIN, Findings, worst_first
-from .signals import examine_files, weigh_signals
 
 # %% ../../nbs/hunt/audit.ipynb #b9c5bf2c
 def _samples(
@@ -26,7 +26,7 @@ def _samples(
     for home, names, other in ((folder, pairing.only_first, "target"), (target, pairing.only_second, "input")):
         singles |= {name: (name, home / name, f"unpaired: its {other} is missing") for name in names}
     for inputs, targets in pairing.ambiguous:
-        words = f"unpaired: {some(inputs)} could go with {some(targets)}"
+        words = f"unpaired: {format_names(inputs)} could go with {format_names(targets)}"
         for home, names in ((target, targets), (folder, inputs)):
             singles |= {name: (name, home / name, words) for name in names}
     return [(name, folder / name, target / partner) for name, partner in pairing.pairs], list(singles.values())

@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
 from ..data.batches import unsound_in
-from .replay import Bench, Outcome
+from .replay import Outcome, Replayer
 
 # %% ../../nbs/hunt/diagnosis.ipynb #e0c95253
 DATA, MODEL, NOT_REPRODUCIBLE = "data", "model state", "not reproducible"
@@ -49,14 +49,14 @@ class Diagnosis:
     everywhere: bool = False  # any batch would do it
 
 # %% ../../nbs/hunt/diagnosis.ipynb #d388f227
-def unsound_inputs(bench: Bench) -> set[int]:
+def unsound_inputs(replayer: Replayer) -> set[int]:
     """The samples that hold an inf or a NaN as they come from the dataset."""
-    return unsound_in(bench.loop.window(bench.loaded))
+    return unsound_in(replayer.window())
 
 
-def _came_in(bench: Bench, outcome: Outcome) -> set[int]:
+def _came_in(replayer: Replayer, outcome: Outcome) -> set[int]:
     """The same, but only if that is where the trouble began: masks and missing labels are often inf or NaN."""
-    return unsound_inputs(bench) if outcome.origin and outcome.origin.came_in == "the data" else set()
+    return unsound_inputs(replayer) if outcome.origin and outcome.origin.came_in == "the data" else set()
 
 
 def _standing_out(values: Mapping[int, float], symptom: Symptom) -> set[int]:
@@ -66,63 +66,63 @@ def _standing_out(values: Mapping[int, float], symptom: Symptom) -> set[int]:
     return {index for index, value in values.items() if value - middle > (max(values.values()) - middle) / 4}
 
 
-def _bisected(bench: Bench, symptom: Symptom, among: list[int]) -> set[int]:
+def _bisected(replayer: Replayer, symptom: Symptom, among: list[int]) -> set[int]:
     if len(among) < 2:
         return {*among}
     halves = among[: len(among) // 2], among[len(among) // 2 :]
-    outcomes = [bench.without({*bench.indexes} - {*half}) for half in halves]
+    outcomes = [replayer.without({*replayer.indexes} - {*half}) for half in halves]
     if symptom.finite:  # a smaller batch is noisier, so follow the worse half only
         sizes = [getattr(outcome, symptom.measure) if outcome.finite else math.inf for outcome in outcomes]
-        return _bisected(bench, symptom, halves[sizes[1] > sizes[0]])
+        return _bisected(replayer, symptom, halves[sizes[1] > sizes[0]])
     failing = [half for half, outcome in zip(halves, outcomes, strict=True) if not (outcome.finite or outcome.error)]
-    return {index for half in failing for index in _bisected(bench, symptom, half)}
+    return {index for half in failing for index in _bisected(replayer, symptom, half)}
 
 
-def _nominations(bench: Bench, symptom: Symptom, outcome: Outcome, left: list[int]) -> Iterator[Collection[int]]:
+def _nominations(replayer: Replayer, symptom: Symptom, outcome: Outcome, left: list[int]) -> Iterator[Collection[int]]:
     if not symptom.finite:
-        yield _came_in(bench, outcome) & {*left}
+        yield _came_in(replayer, outcome) & {*left}
         yield {*outcome.origin.samples} if outcome.origin else ()
     by_measure = {"loss": [outcome.values, outcome.pulls], "grad_norm": [outcome.pulls, outcome.values]}
     for values in by_measure.get(symptom.measure, []):
         yield _standing_out(values, symptom)
-    yield _bisected(bench, symptom, left)
+    yield _bisected(replayer, symptom, left)
 
 
-def locate(bench: Bench, symptom: Symptom, outcome: Outcome) -> list[int]:
+def locate(replayer: Replayer, symptom: Symptom, outcome: Outcome) -> list[int]:
     """The samples without which the step is sound and each of which makes it unsound. Empty if there are none such."""
     found: set[int] = set()
     for _ in range(8):  # one fault can hide another
-        left = [index for index in bench.indexes if index not in found]
+        left = [index for index in replayer.indexes if index not in found]
         nominated = next(
-            (some for some in _nominations(bench, symptom, outcome, left) if 0 < len(some) < len(left)), ()
+            (group for group in _nominations(replayer, symptom, outcome, left) if 0 < len(group) < len(left)), ()
         )
         found |= {*nominated}
-        if not nominated or (symptom.finite and len(found) > max(1, len(bench.indexes) // 2)):
+        if not nominated or (symptom.finite and len(found) > max(1, len(replayer.indexes) // 2)):
             return []
-        outcome = bench.without(found, trace=not symptom.finite)
+        outcome = replayer.without(found, trace=not symptom.finite)
         if not symptom.harmful(outcome):
             break
     else:
         return []
     if len(found) > 1:
         alone = {
-            index: bench.without(found - {index}) if symptom.finite else bench.replacing(found - {index}, found)
+            index: replayer.without(found - {index}) if symptom.finite else replayer.replacing(found - {index}, found)
             for index in found
         }
         found = {index for index, outcome in alone.items() if symptom.harmful(outcome)} or found
-    return [index for index in bench.indexes if index in found]
+    return [index for index in replayer.indexes if index in found]
 
 # %% ../../nbs/hunt/diagnosis.ipynb #c0a3ab09
 Earlier = Callable[[], AbstractContextManager[int | None]]
 
 
-def diagnose(bench: Bench, symptom: Symptom, earlier: Earlier, blame_samples: bool = True) -> Diagnosis:
-    """Find out by replay why the step on `bench` had `symptom`."""
-    outcome = bench.whole(trace=True)
-    if not symptom.harmful(outcome) and not symptom.harmful(bench.whole()):
+def diagnose(replayer: Replayer, symptom: Symptom, earlier: Earlier, blame_samples: bool = True) -> Diagnosis:
+    """Find out by replay why the step on `replayer` had `symptom`."""
+    outcome = replayer.whole(trace=True)
+    if not symptom.harmful(outcome) and not symptom.harmful(replayer.whole()):
         return Diagnosis(NOT_REPRODUCIBLE, "the same step was sound when it was replayed", outcome)
-    culprits, unsound = locate(bench, symptom, outcome) if blame_samples else [], _came_in(bench, outcome)
-    rest, others = bench.without(culprits) if culprits else None, list[bool]()
+    culprits, unsound = locate(replayer, symptom, outcome) if blame_samples else [], _came_in(replayer, outcome)
+    rest, others = replayer.without(culprits) if culprits else None, list[bool]()
     if rest and rest.loss > symptom.ceiling:  # they were only the first to overflow
         return Diagnosis(MODEL, f"the other samples' loss is {rest.loss:.3g} too", outcome, everywhere=True)
     if culprits and {*culprits} <= unsound:
@@ -130,34 +130,34 @@ def diagnose(bench: Bench, symptom: Symptom, earlier: Earlier, blame_samples: bo
     if not rest or (
         symptom.finite and abs(getattr(rest, symptom.measure)) > abs(getattr(outcome, symptom.measure)) / 10
     ):
-        outcomes = list(bench.others())
+        outcomes = list(replayer.others())
         others = [symptom.harmful(other) or other.loss > symptom.ceiling for other in outcomes]
-        if unsound == {*bench.indexes} and not any(other.loss > symptom.ceiling for other in outcomes):
+        if unsound == {*replayer.indexes} and not any(other.loss > symptom.ceiling for other in outcomes):
             if others and all(others):
                 return Diagnosis(
                     DATA, "every batch brings it in, so no one sample is at fault", outcome, everywhere=True
                 )
-            return Diagnosis(DATA, "every sample of the batch brings it in", outcome, bench.indexes)
+            return Diagnosis(DATA, "every sample of the batch brings it in", outcome, replayer.indexes)
         if others and all(others):
             return Diagnosis(MODEL, "other batches do the same", outcome, everywhere=True)
-        if not culprits and blame_samples and others and _all_guilty(bench, symptom):
-            culprits = bench.indexes
-    elif not symptom.finite and not {*culprits} & unsound and not bench.replacing(culprits, culprits).finite:
+        if not culprits and blame_samples and others and _all_guilty(replayer, symptom):
+            culprits = replayer.indexes
+    elif not symptom.finite and not {*culprits} & unsound and not replayer.replacing(culprits, culprits).finite:
         return Diagnosis(MODEL, "any sample in its row does the same", outcome, culprits)
     with earlier() as step:
-        if step is not None and not symptom.harmful(bench.whole()):
-            many = len(culprits) > max(1, len(bench.indexes) // 4)
+        if step is not None and not symptom.harmful(replayer.whole()):
+            many = len(culprits) > max(1, len(replayer.indexes) // 4)
             evidence = f"the batch is harmless with the weights of step {step}"
             return Diagnosis(MODEL, evidence, outcome, [] if many or symptom.finite else culprits, everywhere=many)
     then = "" if step is None else f", and it does the same with the weights of step {step}"
     if culprits:
-        sound = "other batches are sound" if culprits == bench.indexes else "the batch is sound without it"
+        sound = "other batches are sound" if culprits == replayer.indexes else "the batch is sound without it"
         return Diagnosis(DATA, sound + then, outcome, culprits)
     if blame_samples and others:
         return Diagnosis(DATA, f"no one sample is the cause, but other batches are sound{then}", outcome)
     return Diagnosis(MODEL, "no sample can be singled out", outcome, everywhere=not others)
 
 
-def _all_guilty(bench: Bench, symptom: Symptom) -> bool:
-    everyone = bench.indexes
-    return len(everyone) == 1 or (not symptom.finite and _bisected(bench, symptom, everyone) == {*everyone})
+def _all_guilty(replayer: Replayer, symptom: Symptom) -> bool:
+    everyone = replayer.indexes
+    return len(everyone) == 1 or (not symptom.finite and _bisected(replayer, symptom, everyone) == {*everyone})

@@ -12,7 +12,8 @@ from typing import Any
 
 import pandas as pd
 
-from ..errors import TrainlabError, some
+from ..errors import TrainlabError, format_names
+from ..store import queries
 from ..store.checkpoints import read_checkpoint, write_checkpoint
 from ..store.folder import RunFolder
 from ..store.writer import RunWriter
@@ -31,19 +32,11 @@ def write_incident(writer: RunWriter, row: dict[str, Any], stored: dict[str, Any
     cells = (row["id"], row["kind"], json.dumps(row["samples"]), json.dumps(detail | {"stored": stored is not None}))
     if stored is not None:
         writer.later(lambda rows: write_checkpoint(_file(writer.folder, row["id"]), stored))
-    position = writer.position
-    writer.position = position._replace(step=position.step + 1)
-    writer.add("incidents", *cells)
-    writer.position = position
+    writer.add("incidents", *cells, steps_ahead=1)
 
 
-def _rows(folder: RunFolder, where: str = "1") -> list[dict[str, Any]]:
-    found = folder.history.query(
-        f"SELECT id, step, branch, kind, samples, detail FROM incidents WHERE {where} ORDER BY id"
-    )
-    return [
-        dict(zip(COLUMNS, row[:4], strict=False), samples=json.loads(row[4]), **json.loads(row[5])) for row in found
-    ]
+def _rows(folder: RunFolder, id: int | None = None) -> list[dict[str, Any]]:
+    return [dict(zip(COLUMNS, row[:5], strict=False), **row.detail) for row in queries.incidents(folder.history, id=id)]
 
 
 def incident_table(folder: RunFolder) -> pd.DataFrame:
@@ -73,9 +66,9 @@ class Incident:
 
     @cached_property
     def _stored(self) -> dict[str, Any]:
-        from trainlab.store.state import thawed
+        from trainlab.store.state import from_checkpoint
 
-        return thawed(read_checkpoint(_file(self.run.folder, self.id))) if self.stored else {}
+        return from_checkpoint(read_checkpoint(_file(self.run.folder, self.id))) if self.stored else {}
 
     @property
     def batches(self) -> list[Any]:
@@ -113,9 +106,9 @@ class Incident:
 
 def read_incident(run: Any, number: int) -> Incident:
     """The incident of `run` that has this id."""
-    for row in _rows(run.folder, f"id = {int(number)}"):
+    for row in _rows(run.folder, number):
         return Incident(**row, run=run)
     ids = [row["id"] for row in _rows(run.folder)]
     raise TrainlabError(
-        f"There is no incident {number}. " + (f"There are: {some(ids, 10)}." if ids else "This run has none.")
+        f"There is no incident {number}. " + (f"There are: {format_names(ids, 10)}." if ids else "This run has none.")
     )

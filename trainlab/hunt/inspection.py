@@ -19,9 +19,9 @@ from ..data.batches import Keys, map_leaves, sample_name
 from ..data.loading import torch_threads
 from ..data.seeds import kept_generators, seed_at
 from ..errors import TrainlabError
+from .audio_checks import Examined, examine, examine_files, weigh_signals
 from .dynamics import Traits
 from .findings import CERTAIN, Findings, unusual
-from .signals import Examined, examine, examine_files, weigh_signals
 
 # %% ../../nbs/hunt/inspection.ipynb #2a9ebebe
 def _owner(dataset: Any, index: int, method: str) -> tuple[Any, int] | None:

@@ -4,7 +4,6 @@
 __all__ = ['rank_suspects', 'rank_scanned']
 
 # %% ../../nbs/hunt/suspects.ipynb #d9e0271c
-import json
 import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -19,6 +18,7 @@ from ..errors import TrainlabWarning
 from .dynamics import summarise, weigh_dynamics
 from .findings import CERTAIN, Findings, worst_first
 from ..loop.scores import Scores
+from ..store import queries
 from ..store.folder import RunFolder
 from ..store.samples import RECORD, read_names, read_records
 
@@ -115,11 +115,11 @@ _PROVED = 10 * CERTAIN
 def _incident_faults(folder: RunFolder) -> list[tuple[str, float, str]]:
     first: dict[tuple[str, bool], str] = {}
     counts: Counter[tuple[str, bool]] = Counter()
-    sql = "SELECT id, step, kind, samples, detail FROM incidents ORDER BY id"
-    for number, step, kind, samples, text in folder.history.query(sql):
-        detail = json.loads(text)
+    for number, step, _, kind, samples, detail in queries.incidents(folder.history):
+        if detail.get("verdict") != "data":
+            continue
         where = f", at {detail['where']}" if detail.get("where") else ""
-        for name in json.loads(samples) if detail.get("verdict") == "data" else ():
+        for name in samples:
             first.setdefault((name, "spike" in kind), f"it caused incident {number} at step {step}: {kind}{where}")
             counts[name, "spike" in kind] += 1
     faults = []
@@ -167,10 +167,7 @@ def rank_suspects(
         if role.split("/")[0] in ("train", "valid"):
             sets.setdefault(role, _Set()).dataset = dataset
     problems: dict[str, list[tuple[int, str, str]]] = {}
-    sql = (
-        f"SELECT name, step, sample, problem FROM problems WHERE {line.where} AND name LIKE 'valid%/loss' ORDER BY step"
-    )
-    for name, step, sample, problem in history.query(sql):
+    for step, _, name, sample, problem in queries.problems(history, line, like="valid%/loss"):
         problems.setdefault(name.removesuffix("/loss"), []).append((step, sample, problem))
     for role in [*sets, *(role for role in problems if role not in sets)]:
         one = sets.setdefault(role, _Set())

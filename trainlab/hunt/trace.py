@@ -4,23 +4,22 @@
 __all__ = ['Origin', 'Tracer', 'tracing']
 
 # %% ../../nbs/hunt/trace.ipynb #a2625f6b
+import inspect
 import linecache
 import math
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import trainlab
 from ..data.batches import bad_rows, tensors_in
 from ..loop.logs import listening
+from ..torch_internals import TorchDispatchMode, newest_node, outside_dispatch_modes, running_node
 
 # %% ../../nbs/hunt/trace.ipynb #75ddfb3e
 _TORCH = str(Path(torch.__file__).parent)
@@ -53,9 +52,11 @@ class Origin:
 
 
 def _source_line() -> tuple[str, str]:
-    frame: FrameType | None = sys._getframe(3)
+    frame = inspect.currentframe()
+    for _ in range(3):  # past the tracer's own
+        frame = frame.f_back if frame else None
     chosen = own = None
-    while frame and frame.f_code.co_name not in ("phases", "_offers"):
+    while frame and frame.f_code.co_name not in ("phases", "_forward"):
         file = frame.f_code.co_filename
         if not file.startswith((_TORCH, *_MACHINERY)):
             chosen = frame
@@ -99,13 +100,11 @@ class Tracer(TorchDispatchMode):
         return next((origin for origin in found if isinstance(origin, Origin)), self.first)
 
     def _here(self, name: str) -> Origin:
-        if (node := torch._C._current_autograd_node()) is None:
+        if (node := running_node()) is None:
             here = Origin(name, self.stack[-1] if self.stack else "the loss", *_source_line())
-            self._forward.setdefault(torch.autograd._get_sequence_nr() - 1, here)
+            self._forward.setdefault(newest_node(), here)
             return here
-        return replace(
-            self._forward.get(node._sequence_nr(), Origin(node.name(), "the model", "an unknown line")), backward=True
-        )
+        return replace(self._forward.get(node[0], Origin(node[1], "the model", "an unknown line")), backward=True)
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = function.overloadpacket.__name__.strip("_").removeprefix("native_")
@@ -140,7 +139,7 @@ class Tracer(TorchDispatchMode):
 
 # %% ../../nbs/hunt/trace.ipynb #78bb1d9d
 def _size(tensor: Tensor) -> float:
-    with torch.utils._python_dispatch._disable_current_modes():
+    with outside_dispatch_modes():
         return float(tensor.detach().abs().cpu().double().square().mean().sqrt())
 
 

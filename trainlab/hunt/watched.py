@@ -25,6 +25,7 @@ from ..errors import TrainlabError, TrainlabWarning, unknown_name
 from ..loop.logs import listening
 from ..loop.losses import Loss, as_loss, mean_of, per_sample
 from ..loop.modes import Buffers
+from ..torch_internals import TransparentWrapper
 
 # %% ../../nbs/hunt/watched.ipynb #5a63943e
 def outlier_limit(values: np.ndarray) -> float:
@@ -128,7 +129,7 @@ def _batch_size(args: Any) -> int:
     return next((len(leaf) for leaf in leaves if isinstance(leaf, Tensor) and leaf.ndim), 1)
 
 # %% ../../nbs/hunt/watched.ipynb #3a4ac997
-class WatchedLoss(nn.Module):
+class WatchedLoss(TransparentWrapper):
     """`loss_fn`, watched. `term` picks one entry of a dict of terms, and `watch` gives another quantity to record."""
 
     loss_fn: Callable[..., Any]
@@ -141,11 +142,8 @@ class WatchedLoss(nn.Module):
         term: str | None = None,
         watch: Callable[..., Any] | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(loss_fn)
         vars(self).update(loss_fn=loss_fn, _term=term, _watch=watch, _record=_Record(threshold), _counted=0)
-        if isinstance(loss_fn, nn.Module):
-            shared = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
-            vars(self).update({name: getattr(loss_fn, name) for name in shared})
 
     def forward(self, *args: Any, ids: Iterable[Any] | None = None, **kwargs: Any) -> Any:
         """What `loss_fn` returns. `ids` names the samples, unless a Trainer does or they are just counted."""
@@ -205,18 +203,15 @@ class WatchedLoss(nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         passed_on = name not in vars(self) and hasattr(vars(self).get("loss_fn"), name)
-        setattr(self.loss_fn, name, value) if passed_on else super().__setattr__(name, value)
+        if passed_on:
+            setattr(self.loss_fn, name, value)
+        else:
+            super().__setattr__(name, value)
 
     def train(self, mode: bool = True) -> Self:
         if isinstance(self.loss_fn, nn.Module):
             self.loss_fn.train(mode)
         return super().train(mode)
-
-    def _save_to_state_dict(self, *args: Any) -> None:
-        nn.Module._save_to_state_dict(self.loss_fn if isinstance(self.loss_fn, nn.Module) else self, *args)
-
-    def _load_from_state_dict(self, *args: Any) -> None:
-        nn.Module._load_from_state_dict(self.loss_fn if isinstance(self.loss_fn, nn.Module) else self, *args)
 
     def __repr__(self) -> str:
         return f"WatchedLoss({getattr(self.loss_fn, '__name__', None) or repr(self.loss_fn)})"

@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from ..errors import TrainlabError
-from .plugins import Plugin, Training, uncompiled
+from .plugins import Plugin, TrainState
 from .step import Step
+from ..torch_internals import uncompiled
 
 # %% ../../nbs/loop/averaging.ipynb #d6e9ad38
 class EMA(Plugin):
@@ -22,8 +23,6 @@ class EMA(Plugin):
     state_key = "EMA"
 
     def __init__(self, model: nn.Module, decay: float) -> None:
-        if not 0 < decay < 1:
-            raise TrainlabError(f"ema={decay!r} must be a decay between 0 and 1, such as 0.999.")
         self.model, self.decay = uncompiled(model), decay
         self.reset()
 
@@ -39,11 +38,12 @@ class EMA(Plugin):
         self._averages = [weight.detach().to(kind, copy=True) for weight, kind in zip(self._weights, wide, strict=True)]
 
     @torch.no_grad()
-    def on_step(self, training: Training, step: Step) -> None:
+    def on_step(self, training: TrainState, step: Step) -> None:
         if not self._averages:
             self._begin()
         weights = [weight.to(average.dtype) for weight, average in zip(self._weights, self._averages, strict=True)]
-        torch._foreach_lerp_(self._averages, weights, 1 - min(self.decay, (1 + self.updates) / (10 + self.updates)))
+        update = get_ema_multi_avg_fn(min(self.decay, (1 + self.updates) / (10 + self.updates)))
+        update(self._averages, weights, self.updates)
         self.updates += 1
 
     @contextmanager

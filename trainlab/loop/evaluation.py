@@ -20,12 +20,12 @@ from ..data.seeds import seed_at
 from ..data.shares import WHOLE, Share
 from ..data.sources import Source, without_names
 from ..errors import TrainlabError
+from .distributed import SINGLE_PROCESS, Distributed
 from .logs import Logged, listening
 from .losses import Loss, as_loss
 from .modes import evaluating
 from .results import Result, as_result
 from .scores import Problem, Scores
-from .team import ALONE, Team
 
 # %% ../../nbs/loop/evaluation.ipynb #44702d98
 Windows = Callable[[Any], Iterable[Any]]
@@ -107,7 +107,7 @@ class Evaluator:
         for window in cut(loaded.batches, self.windows):
             for batch in window:
                 if logged := listening():
-                    logged.batch = batch
+                    logged.start_batch(batch)
                 given = self.step_fn(model, to_device(batch.data, self.device), *carry)
                 if isinstance(given, Iterator):  # a training step with phases
                     phases = [as_result(loss) for _, loss in given]
@@ -115,31 +115,34 @@ class Evaluator:
                     given = replace(phases[-1], loss=losses)
                 yield batch, as_result(given)
 
-    def score(self, model: nn.Module, scores: Scores, batches: int | None = None, team: Team = ALONE) -> Scores:
+    def score(
+        self, model: nn.Module, scores: Scores, batches: int | None = None, dist: Distributed = SINGLE_PROCESS
+    ) -> Scores:
         """Add the scores of `model` to `scores`, on the whole dataset or its first `batches` batches."""
         logged = Logged()
-        if team.size == 1:
-            self._score_share(model, scores, logged, batches, WHOLE)
+        if dist.size == 1:
+            self.score_share(model, scores, logged, batches, WHOLE)
         else:
-            self._score_together(model, scores, logged, team)
+            self._score_together(model, scores, logged, dist)
         for name, mean in logged.means().items():
             scores.setdefault(f"{self.prefix}/{name.removeprefix('train/').removeprefix('valid/')}", mean)
         return scores
 
-    def _score_together(self, model: nn.Module, scores: Scores, logged: Logged, team: Team) -> None:
+    def _score_together(self, model: nn.Module, scores: Scores, logged: Logged, dist: Distributed) -> None:
         whole_set = [scorer for scorer in self.scorers if getattr(scorer, "whole_set", False)]
         kept, own = _Kept(), Scores()
         scorers = [*(scorer for scorer in self.scorers if scorer not in whole_set), *([kept] if whole_set else [])]
-        with team.raising():
-            replace(self, scorers=scorers)._score_share(model, own, logged, None, Share(team.size, team.rank, True))
-        heard = team.exchange("a validation", (own, logged.sums(), kept.batches))
+        with dist.sharing_errors():
+            replace(self, scorers=scorers).score_share(model, own, logged, None, Share(dist.size, dist.rank, True))
+        heard = dist.exchange("a validation", (own, logged.sums(), kept.batches))
         for theirs, _, _ in heard:
             scores.merge(theirs)
         logged.adopt(sums for _, sums, _ in heard)
         in_order = [batch for turn in zip_longest(*(batches for _, _, batches in heard)) for batch in turn if batch]
-        scores.merge(team.lead("the scores of a whole set", lambda: _scored(whole_set, self.prefix, in_order)))
+        scores.merge(dist.run_on_main("the scores of a whole set", lambda: _scored(whole_set, self.prefix, in_order)))
 
-    def _score_share(self, model: nn.Module, scores: Scores, logged: Logged, batches: int | None, share: Share) -> None:
+    def score_share(self, model: nn.Module, scores: Scores, logged: Logged, batches: int | None, share: Share) -> None:
+        """Score one rank's batches."""
         for scorer in self.scorers:
             scorer.begin(scores, self.prefix)
         with evaluating(model, self.loss_module), logged, closing(self.source.stream(Cursor(), 1, share)) as stream:
@@ -147,7 +150,6 @@ class Evaluator:
                 if self.left_out:
                     loaded = without_names(self.source, loaded, functools.partial(self.left_out, self.prefix))
                 scores.problems += [Problem(f"{self.prefix}/loss", bad.name, bad.message) for bad in loaded.failures]
-                logged.weight = sum(len(batch.indexes) for batch in loaded.batches)
                 for batch, result in self._isolated(model, loaded, scores):
                     self._count(scores, batch, result)
             for scorer in self.scorers:

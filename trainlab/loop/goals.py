@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from numbers import Real
 
 from ..errors import TrainlabError, unknown_name
-from .plugins import Plugin, Training
+from .plugins import Plugin, TrainState
 from .scores import Scores
 
 # %% ../../nbs/loop/goals.ipynb #12e0be7c
@@ -26,7 +26,7 @@ class Monitor(Plugin):
         self.values: dict[str, list[float]] = {}
         self.steered_at = -1
 
-    def on_validation(self, training: Training, scores: Scores) -> None:
+    def on_validation(self, training: TrainState, scores: Scores) -> None:
         if scores.steers:
             self.steered_at = training.step
             if self.name in training.scores:
@@ -83,12 +83,20 @@ class Goal:
             limit is not None for limit in (self.steps, self.epochs, self.minutes, self.patience)
         )
 
+    def over(self, default: "Goal | None") -> "Goal":
+        """This goal, with whatever it leaves unsaid from `default`. Any of the three lengths replaces all of those."""
+        default = default or Goal()
+        lengths = default if (self.steps, self.epochs, self.minutes) == (None, None, None) else self
+        patience = default.patience if self.patience is None else self.patience
+        min_delta, targets = self.min_delta or default.min_delta, self.targets or default.targets
+        return Goal(lengths.steps, lengths.epochs, lengths.minutes, patience, min_delta, targets)
+
     def total_steps(self, steps_per_epoch: int | None) -> int | None:
         """The step at which it ends at the latest, if that is known."""
         by_epochs = None if self.epochs is None or steps_per_epoch is None else self.epochs * steps_per_epoch
         return min((limit for limit in (self.steps, by_epochs) if limit is not None), default=None)
 
-    def unmet(self, training: Training) -> list[str]:
+    def unmet(self, training: TrainState) -> list[str]:
         """The targets that do not hold."""
         known = training.scores | {"step": training.step, "epoch": training.epoch}
         unmet = []
@@ -100,7 +108,7 @@ class Goal:
                 unmet.append(target)
         return unmet
 
-    def reached(self, training: Training, monitor: Monitor) -> str | None:
+    def reached(self, training: TrainState, monitor: Monitor) -> str | None:
         """Why training ends here, or None if it does not."""
         validated = monitor.steered_at == training.step
         if training.stop_reason:

@@ -10,10 +10,12 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
+from ..torch_internals import buffer_table
+
 # %% ../../nbs/loop/modes.ipynb #8ce79d17
 def _learns_in_eval(module: nn.Module, frozen: list[nn.Module]) -> bool:
     """Whether a block of layers, such as one from `from_pretrained`, is trained although it is in eval mode."""
-    whole = not module.training and bool(module._modules) and module in frozen
+    whole = not module.training and any(True for _ in module.children()) and module in frozen
     return whole and any(weight.requires_grad for weight in module.parameters())
 
 
@@ -49,7 +51,7 @@ class Buffers:
     """A saved copy of a model's buffers."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._places = [(module._buffers, name) for module in model.modules() for name in module._buffers]
+        self._places = [(table, name) for table in map(buffer_table, model.modules()) for name in table]
         self._held: list[torch.Tensor | None] = []
         self._tensors: list[torch.Tensor] = []
         self._copies: list[torch.Tensor] = []
@@ -62,7 +64,8 @@ class Buffers:
         tensors = [tensor for tensor in self._held if tensor is not None and not nn.parameter.is_lazy(tensor)]
         with torch.no_grad():
             if tensors and [(id(t), t.shape) for t in tensors] == [(id(t), c.shape) for t, c in self._pairs()]:
-                torch._foreach_copy_(self._copies, tensors)
+                for tensor, saved in self._pairs():
+                    saved.copy_(tensor)
             else:
                 self._tensors, self._copies = tensors, [tensor.clone() for tensor in tensors]
 

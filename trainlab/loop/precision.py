@@ -11,19 +11,20 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch import nn
 
 from ..errors import unknown_name
-from .plugins import Plugin
+from .plugins import Plugin, TrainState
 from .results import Result, Supervised, as_result
+from .step import Step
+from ..torch_internals import map_tensors
 
 # %% ../../nbs/loop/precision.ipynb #bbe8886b
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def _widened(value: Any) -> Any:
-    return tree_map_only(Tensor, lambda one: one.float() if one.dtype in (torch.half, torch.bfloat16) else one, value)
+    return map_tensors(lambda one: one.float() if one.dtype in (torch.half, torch.bfloat16) else one, value)
 
 
 def _wide_result(given: Any) -> Result:
@@ -65,11 +66,11 @@ class LossScale(Plugin):
     def __init__(self) -> None:
         self.scale, self.sound_steps = 2.0**16, 0
 
-    def held(self, scale: float) -> None:
-        """Say that a step's gradients were finite at `scale`."""
-        self.scale, self.sound_steps = scale, self.sound_steps + 1 if scale == self.scale else 0
+    def on_step(self, training: TrainState, step: Step) -> None:
+        used = step.values["train/loss_scale"]
+        self.scale, self.sound_steps = used, self.sound_steps + 1 if used == self.scale else 0
         if self.sound_steps == self.GROW_AFTER:
-            self.scale, self.sound_steps = min(2 * scale, 2.0**24), 0
+            self.scale, self.sound_steps = min(2 * used, 2.0**24), 0
 
 # %% ../../nbs/loop/precision.ipynb #4d52f6a2
 @contextmanager

@@ -10,7 +10,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from .plugins import Plugin, Training
+from .plugins import Plugin, TrainState
 from .scores import Scores
 from .step import Step
 
@@ -25,21 +25,21 @@ class Progress(Plugin):
         self._loss: float | None = None
         self._line_at = (time.monotonic(), 0)
 
-    def write(self, training: Training, text: str, show: bool = True, urgent: bool = False) -> None:
-        """Put a line in the run's log, and show it. In the quiet style only an `urgent` one is shown."""
-        if training.writer:
-            training.writer.note(text)
-        if urgent or (show and self.style != "quiet"):
-            print(text, flush=True) if self._bar is None else self._bar.write(text)
+    def show(self, text: str) -> None:
+        """Print a line, above the bar if there is one."""
+        if self._bar is None:
+            print(text, flush=True)
+        else:
+            self._bar.write(text)
 
-    def on_start(self, training: Training) -> None:
+    def on_start(self, training: TrainState) -> None:
         self._line_at = (time.monotonic(), training.step)
         if self.style == "bar":
             self._bar = tqdm(
                 initial=training.step, total=self.total(), unit="step", dynamic_ncols=True, mininterval=0.2
             )
 
-    def on_step(self, training: Training, step: Step) -> None:
+    def on_step(self, training: TrainState, step: Step) -> None:
         self._loss = step.loss if self._loss is None else 0.95 * self._loss + 0.05 * step.loss
         if self._bar is not None and self._bar.update(training.step - self._bar.n):
             self._bar.set_postfix_str(f"loss {self._loss:.4g}{self._scores}", refresh=False)
@@ -47,18 +47,20 @@ class Progress(Plugin):
         if seconds >= self.seconds_between_lines:
             speed = (training.step - self._line_at[1]) / seconds
             self._line_at = (time.monotonic(), training.step)
-            self.write(
-                training, f"{self._place(training)}: loss {self._loss:.4g}, {speed:.3g} steps/s", self._bar is None
-            )
+            training.note(line := f"{self._place(training)}: loss {self._loss:.4g}, {speed:.3g} steps/s")
+            if self.style == "lines":
+                self.show(line)
 
-    def on_validation(self, training: Training, scores: Scores) -> None:
+    def on_validation(self, training: TrainState, scores: Scores) -> None:
         self._scores = f", {scores}"
-        self.write(training, f"{self._place(training)}: {scores}")
+        training.note(line := f"{self._place(training)}: {scores}")
+        if self.style != "quiet":
+            self.show(line)
 
-    def on_end(self, training: Training) -> None:
+    def on_end(self, training: TrainState) -> None:
         if self._bar is not None:
             self._bar.close()
             self._bar = None
 
-    def _place(self, training: Training) -> str:
+    def _place(self, training: TrainState) -> str:
         return f"Step {training.step}" + (f" of {total}" if (total := self.total()) else "")

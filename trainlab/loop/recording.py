@@ -10,10 +10,10 @@ from collections.abc import Collection
 from typing import Any
 
 from ..data.batches import Batch
-from .plugins import Plugin, Training
+from .plugins import Plugin, TrainState
 from .scores import Scores
 from .step import Step
-from .triggers import Alarm, Every, steps
+from .triggers import Every, Interval, steps
 
 # %% ../../nbs/loop/recording.ipynb #5ebaccaf
 class SampleRecorder(Plugin):
@@ -23,15 +23,15 @@ class SampleRecorder(Plugin):
         self.streams = streams
         self._named: dict[str, bytearray] = defaultdict(bytearray)  # a flag for each index
 
-    def on_step(self, training: Training, step: Step) -> None:
+    def on_step(self, training: TrainState, step: Step) -> None:
         for batch, values in step.phases[-1].samples:
             self._add(training, "train", batch, values)
 
-    def on_validation(self, training: Training, scores: Scores) -> None:
+    def on_validation(self, training: TrainState, scores: Scores) -> None:
         for role, batch, values in scores.losses:
             self._add(training, role, batch, values)
 
-    def _add(self, training: Training, role: str, batch: Batch, values: Any) -> None:
+    def _add(self, training: TrainState, role: str, batch: Batch, values: Any) -> None:
         if training.writer is None:
             return
         indexes = batch.indexes
@@ -60,12 +60,12 @@ class Recorder(Plugin):
     state_key = "Recorder"
 
     def __init__(self, every: Every = "1 step") -> None:
-        self._alarm = Alarm(every, "log_every")
-        self._always = steps(1) in self._alarm.triggers
+        self._interval = Interval(every, "log_every")
+        self._always = steps(1) in self._interval.triggers
         self.since_row: dict[str, tuple[float, int]] = {}
         self.since_epoch = (0.0, 0)
 
-    def on_step(self, training: Training, step: Step) -> None:
+    def on_step(self, training: TrainState, step: Step) -> None:
         size = step.size
         training.scores.update(step.values)
         self.since_epoch = (self.since_epoch[0] + step.loss * size, self.since_epoch[1] + size)
@@ -75,11 +75,11 @@ class Recorder(Plugin):
         for name, value in step.values.items():
             total, count = self.since_row.get(name, (0.0, 0))
             self.since_row[name] = (total + value * size, count + size)
-        if self._alarm.rings(training.step, training.ended_epoch):
+        if self._interval.is_due(training.step, training.ended_epoch):
             training.record({name: total / count for name, (total, count) in self.since_row.items()})
             self.since_row = {}
 
-    def on_epoch(self, training: Training) -> None:
+    def on_epoch(self, training: TrainState) -> None:
         (total, count), self.since_epoch = self.since_epoch, (0.0, 0)
         if count:
             training.scores["train/epoch_loss"] = total / count

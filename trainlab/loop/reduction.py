@@ -14,7 +14,8 @@ from torch.optim import Optimizer
 from torch.utils.data import DistributedSampler
 
 from ..errors import TrainlabError
-from .team import Team
+from .distributed import Distributed
+from ..torch_internals import buffer_table, forget_backward_passes, is_persistent
 
 # %% ../../nbs/loop/reduction.ipynb #d867b23a
 class _Objective(nn.Module):
@@ -28,27 +29,27 @@ class _Objective(nn.Module):
 
 
 class Reducer:
-    """Averages gradients over the ranks of a team, and keeps their buffers equal."""
+    """Averages gradients over the ranks, and keeps their buffers equal."""
 
-    def __init__(self, team: Team, model: nn.Module) -> None:
-        self.team, self._wrapped = team, dict[tuple[int, ...], DistributedDataParallel]()
+    def __init__(self, dist: Distributed, model: nn.Module) -> None:
+        self.dist, self._wrapped = dist, dict[tuple[int, ...], DistributedDataParallel]()
         self._kept = [
-            (module._buffers, name)
+            (buffer_table(module), name)
             for module in model.modules()
-            for name in module._buffers
-            if name not in module._non_persistent_buffers_set
+            for name in buffer_table(module)
+            if is_persistent(module, name)
         ]
 
     def begin(self) -> None:
         """Say that gradients were cleared. DDP takes any earlier backward pass, such as a replay's, for a use."""
         for wrapped in self._wrapped.values():
-            wrapped.reducer._reset_state()
+            forget_backward_passes(wrapped)
 
     def backward(self, objective: Tensor | None, optimizers: Iterable[Optimizer]) -> None:
         """Do this rank's last backward pass of a phase, if it has one, and average all that was accumulated."""
         groups = (group for optimizer in optimizers for group in optimizer.param_groups)
         weights = {id(weight): weight for group in groups for weight in group["params"] if weight.requires_grad}
-        with self.team.in_contact():
+        with self.dist.in_contact():
             if (key := tuple(weights)) not in self._wrapped:  # a plugin may have thawed a layer
                 self._wrapped = {old: one for old, one in self._wrapped.items() if weights.keys().isdisjoint(old)}
                 self._wrapped[key] = DistributedDataParallel(
@@ -67,14 +68,14 @@ class Reducer:
 
     @torch.no_grad()
     def share_buffers(self) -> None:
-        """Give every rank the leader's buffers, such as BatchNorm's, which are the ones that a checkpoint holds."""
+        """Give every rank the main rank's buffers, such as BatchNorm's, which are the ones that a checkpoint holds."""
         alike = defaultdict(list)
         for buffers, name in self._kept:
             if (buffer := buffers[name]) is not None and buffer.layout == torch.strided:
                 alike[buffer.dtype, buffer.device].append(buffer)
         for tensors in alike.values():
             flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
-            with self.team.in_contact():
+            with self.dist.in_contact():
                 distributed.broadcast(flat, 0)
             for tensor, shared in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
                 tensor.copy_(shared.view(tensor.shape))

@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from ..data.batches import Keys
 from ..errors import TrainlabError
 from .losses import as_loss, per_sample, shapes_differ
+from ..torch_internals import uncompiled
 
 # %% ../../nbs/loop/results.ipynb #4dc4507b
 @dataclass
@@ -66,7 +67,7 @@ def _first_loss(loss_fn: Callable[..., Any], output: Any, target: Any) -> Any:
 # %% ../../nbs/loop/results.ipynb #71ff8f0c
 def _parameters(model: nn.Module | None) -> Mapping[str, inspect.Parameter]:
     try:
-        return inspect.signature(getattr(model, "_orig_mod", model).forward).parameters  # type: ignore[union-attr]
+        return inspect.signature(uncompiled(model).forward).parameters  # type: ignore[arg-type]
     except (AttributeError, ValueError):  # none, or one of TorchScript's
         return {}
 

@@ -32,12 +32,12 @@ class Scores(dict[str, float]):
         self.problems: list[Problem] = []
         self.per_sample: dict[str, list[tuple[Sequence[str], np.ndarray]]] = defaultdict(list)
         self.losses: list[tuple[str, Batch, np.ndarray]] = []  # by set; the batches are without their data
-        self._sums: dict[str, tuple[float, float]] = {}
+        self.sums: dict[str, tuple[float, float]] = {}
 
     def add_mean(self, name: str, mean: float, weight: float) -> None:
         """Count the mean of some samples whose own values are not known."""
-        total, counted = self._sums.get(name, (0.0, 0.0))
-        self._sums[name] = total, counted = (total + mean * weight, counted + weight) if weight else (total, counted)
+        total, counted = self.sums.get(name, (0.0, 0.0))
+        self.sums[name] = total, counted = (total + mean * weight, counted + weight) if weight else (total, counted)
         self[name] = total / counted if counted else math.nan
 
     def add(
@@ -65,7 +65,7 @@ class Scores(dict[str, float]):
     def merge(self, other: "Scores") -> None:
         """Count the samples of `other` too."""
         self.update(other)
-        for name, (total, weight) in other._sums.items():
+        for name, (total, weight) in other.sums.items():
             self.add_mean(name, total / (weight or 1), weight)
         for name, batches in other.per_sample.items():
             self.per_sample[name] += batches

@@ -7,6 +7,7 @@ from .intelligibility import stoi as stoi
 from .meshes import VertexError as VertexError
 from .meshes import vertex_distances as vertex_distances
 from .quality import PESQ as PESQ
+from .quality import PESQ_MAX_SECONDS as PESQ_MAX_SECONDS
 from .quality import pesq as pesq
 from .quality import pesq_available as pesq_available
 from .ratios import SISDR as SISDR

@@ -21,11 +21,11 @@ from ..audio.files import pair_folders
 from ..audio.io import AudioError, read_audio
 from ..errors import TrainlabError, TrainlabWarning
 from . import pool
+from .audio_inputs import SignalMetric
 from .base import Metric, Score
 from .intelligibility import STOI
 from .quality import PESQ, pesq_available
 from .ratios import SISDR
-from .signals import SignalMetric
 
 # %% ../../nbs/metrics/folders.ipynb #6051ac8e
 @dataclass(frozen=True)

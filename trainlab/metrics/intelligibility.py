@@ -12,8 +12,8 @@ import numpy as np
 import scipy.fft
 from numpy.lib.stride_tricks import as_strided
 
+from .audio_inputs import SignalMetric
 from .base import Score
-from .signals import SignalMetric
 
 _RATE = 10000
 _HOP = 128  # a frame is two hops

@@ -19,7 +19,7 @@ from ..audio.io import wav_bytes
 from ..data.batches import Keys
 from ..data.order import Cursor
 from ..loop.evaluation import Evaluator
-from ..loop.plugins import Plugin, Training
+from ..loop.plugins import Plugin, TrainState
 from .base import Metric
 from ..store.writer import Media
 
@@ -70,7 +70,7 @@ class AudioPreviews(Plugin):
             metrics,
         )
 
-    def on_preview(self, training: Training) -> None:
+    def on_preview(self, training: TrainState) -> None:
         with closing(self.evaluator.source.stream(Cursor(), epochs=1)) as stream:
             for loaded in islice(stream, self.count):
                 for batch, result in islice(self.evaluator.results(training.model, loaded), 1):
@@ -82,7 +82,7 @@ class AudioPreviews(Plugin):
                     }
                     self._write(training, batch.names[0], given)
 
-    def _write(self, training: Training, name: str, given: Mapping[str, Any]) -> None:
+    def _write(self, training: TrainState, name: str, given: Mapping[str, Any]) -> None:
         first_rows = {role: value[0] for role, value in given.items() if isinstance(value, torch.Tensor) and value.ndim}
         found = {role: as_clip(value) for role, value in first_rows.items()}
         most = _MOST_SECONDS * self.sample_rate

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from .audio_inputs import SignalMetric
 from .base import Score
-from .signals import SignalMetric
 
 # %% ../../nbs/metrics/ratios.ipynb #b041538c
 LIMIT_DB = 120.0

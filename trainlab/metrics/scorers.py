@@ -17,10 +17,10 @@ import numpy as np
 import torch
 
 from ..errors import TrainlabError, TrainlabWarning
-from ..loop.plugins import Plugin, Training
+from ..loop.plugins import Plugin, TrainState
 from ..loop.scores import Scores
 from ..loop.step import Step
-from ..loop.triggers import Alarm, Every
+from ..loop.triggers import Every, Interval
 from .base import Metric, Score
 from ..store.writer import Rows
 
@@ -101,9 +101,10 @@ class _WholeSetScorer(_FunctionScorer):
 
     def begin(self, scores: Scores, prefix: str) -> None:
         super().begin(scores, prefix)
-        for part in self.metric.modules() if isinstance(self.metric, torch.nn.Module) else ():
-            if hasattr(part, "distributed_available_fn"):  # or torchmetrics would wait for the other ranks
-                part.distributed_available_fn = bool  # type: ignore[assignment]
+        if isinstance(self.metric, torch.nn.Module):
+            for part in self.metric.modules():
+                if hasattr(part, "distributed_available_fn"):  # or torchmetrics would wait for the other ranks
+                    part.distributed_available_fn = bool  # type: ignore[assignment]
         self.metric.reset()
 
     def update(self, output: Any, target: Any, samples: Sequence[str]) -> None:
@@ -155,10 +156,12 @@ class ScoreTraining(Plugin):
     def __init__(self, metrics: Sequence[Metric], every: Every = "50 steps", samples: int = 4) -> None:
         if not all(isinstance(metric, Metric) for metric in metrics):
             raise TrainlabError("ScoreTraining takes tl.metrics.Metric objects. Log anything quicker with tl.log.")
-        self.metrics, self.samples, self._alarm = metrics, samples, Alarm(every)
+        self.metrics, self.samples, self._interval = metrics, samples, Interval(every)
 
-    def on_step(self, training: Training, step: Step) -> None:
-        if not (training.writer and step.phases[-1].results and self._alarm.rings(training.step, training.ended_epoch)):
+    def on_step(self, training: TrainState, step: Step) -> None:
+        if not (
+            training.writer and step.phases[-1].results and self._interval.is_due(training.step, training.ended_epoch)
+        ):
             return
         result, names = step.phases[-1].results[0], step.phases[-1].batches[0].names[: self.samples]
         if result.output is None:

@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..errors import TrainlabError, TrainlabWarning, some
-from .files import publish
+from ..errors import TrainlabError, TrainlabWarning, format_names
+from .files import write_atomic
 
 # %% ../../nbs/store/checkpoints.ipynb #ebf465a9
 class Checkpoint(NamedTuple):
@@ -48,7 +48,7 @@ def write_checkpoint(path: Path, state: Mapping[str, Any]) -> None:
     """Publish frozen `state` at `path`."""
     import torch
 
-    publish(path, lambda file: torch.save(state, file))
+    write_atomic(path, lambda file: torch.save(state, file))
 
 
 def read_checkpoint(path: Path) -> Any:
@@ -113,7 +113,7 @@ def shape_difference(before: Mapping[str, Any], now: Mapping[str, Any]) -> str |
         if name in now and list(before[name]) != list(now[name]):
             return f"{name} had shape {tuple(before[name])} and now has {tuple(now[name])}"
     gone, new = [name for name in before if name not in now], [name for name in now if name not in before]
-    parts = [f"{word} {some(names, 3)}" for word, names in [("lacks", gone), ("adds", new)] if names]
+    parts = [f"{word} {format_names(names, 3)}" for word, names in [("lacks", gone), ("adds", new)] if names]
     return f"the model now {' and '.join(parts)}" if parts else None
 
 
@@ -126,7 +126,9 @@ def load_into(model: Any, weights: Mapping[str, Any], origin: str) -> None:
     """Load `weights` into a model that they fit exactly, or say how they do not and leave it alone."""
     from torch.nn.parameter import is_lazy
 
-    model = getattr(model, "_orig_mod", model)
+    from trainlab.torch_internals import uncompiled
+
+    model = uncompiled(model)
     own = {name: weights.get(name) if is_lazy(value) else value for name, value in model.state_dict().items()}
     if difference := shape_difference(shapes(weights), shapes(own)):
         raise TrainlabError(f"The weights of {origin} do not fit this model: {difference}.")

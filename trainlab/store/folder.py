@@ -14,9 +14,9 @@ from typing import Any
 
 import filelock
 
-from ..errors import TrainlabError, some
-from .checkpoints import Checkpoint, Keep, checkpoints_in
-from .files import publish, strict_json, writing
+from ..errors import TrainlabError, format_names
+from .checkpoints import Checkpoint, DamagedCheckpoint, Keep, checkpoints_in, read_checkpoint, weights_in
+from .files import strict_json, write_atomic, writing
 from .history import History
 
 # %% ../../nbs/store/folder.ipynb #1cad068a
@@ -54,7 +54,7 @@ class RunFolder:
         """Change entries of `run.json`. Only the holder of the lock may."""
         about = self.about() if self.exists() else {"trainlab_format": FORMAT, "id": uuid.uuid4().hex}
         about.setdefault("created", time.strftime("%Y-%m-%dT%H:%M:%S%z"))
-        publish(self.path / "run.json", strict_json(about | changes).encode())
+        write_atomic(self.path / "run.json", strict_json(about | changes).encode())
 
     def amend(self, **changes: Any) -> None:
         """The same, but a folder that has been moved away is not made again."""
@@ -70,7 +70,8 @@ class RunFolder:
             self.about()
         elif (taken := [name for name in _OWN_NAMES if (self.path / name).exists()]) and not self.exists():
             raise TrainlabError(
-                f"{self.path} is not a run, but holds {some(taken)}, which a run would write over. Use another folder."
+                f"{self.path} is not a run, but holds {format_names(taken)}, which a run would write over. "
+                "Use another folder."
             )
         lock = self._lock()
         with writing(self.path):
@@ -115,8 +116,18 @@ class RunFolder:
             return list(dict.fromkeys([*(keep.ranked(scores) if which == "best" else ()), *latest]))
         if at_step := [at for at in latest if str(at.step) == str(which)]:
             return at_step
-        steps = some(sorted({at.step for at in scores}), 12)
+        steps = format_names(sorted({at.step for at in scores}), 12)
         raise TrainlabError(f"{self.path} has no checkpoint {which!r}. Choose best, latest, or a step: {steps}.")
+
+    def weights(self, which: str | int, averaged: bool = True) -> tuple[Checkpoint, dict[str, Any]]:
+        """The first of those that is sound, and its `state_dict`."""
+        *preferred, last = self.candidates(which)
+        for at in preferred:
+            try:
+                return at, weights_in(read_checkpoint(self.file(at)), self.file(at), averaged)
+            except DamagedCheckpoint as error:
+                error.warn()
+        return last, weights_in(read_checkpoint(self.file(last)), self.file(last), averaged)
 
     def file(self, checkpoint: Checkpoint) -> Path:
         """The file of a checkpoint."""

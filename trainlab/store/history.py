@@ -85,8 +85,9 @@ class History:
     ) -> None:
         """Add `rows` to their tables in one transaction. With `rewind`, first discard all that follows `position`."""
         with writing(self.path), self._connection("rw") as connection:
-            for table in _TABLES if rewind else ():
-                connection.execute(f"DELETE FROM {table} WHERE (branch, step) > (?, ?)", position[:2])
+            if rewind:
+                for table in _TABLES:
+                    connection.execute(f"DELETE FROM {table} WHERE (branch, step) > (?, ?)", position[:2])
             for table, added in rows.items():
                 for at in range(0, len(added), _ROWS_PER_STATEMENT):
                     chunk = added[at : at + _ROWS_PER_STATEMENT]
@@ -108,6 +109,17 @@ class History:
             if str(error).removeprefix("no such table: ") in _TABLES | _UNSTAMPED:
                 return []
             raise TrainlabError(f"Cannot read {self.path}: {error}. Restore it from a copy of the run.") from None
+
+    def copy_to(self, path: Path) -> None:
+        """Write a whole copy to `path`, even while the run is being trained."""
+        with self._connection("rw") as source, closing(sqlite3.connect(path)) as copy:
+            source.backup(copy)
+
+    def forget_files(self) -> None:
+        """Say that the files of the previews and of the incidents are gone."""
+        with writing(self.path), self._connection("rw") as connection:
+            connection.execute("DELETE FROM previews")
+            connection.execute("""UPDATE incidents SET detail = replace(detail, '"stored": true', '"stored": false')""")
 
     def position(self) -> Position:
         """How far the run had come at the last commit."""

@@ -11,13 +11,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from .files import publish
+from .files import write_atomic
 
 # %% ../../nbs/store/inbox.ipynb #3160acc4
 def send(run: Path, command: str, **arguments: Any) -> Path:
     """Leave a request for the writer of `run`. The file that this returns goes away when it is taken."""
     path = run / "inbox" / f"{time.time_ns():020d}-{uuid.uuid4().hex[:8]}.request"
-    publish(path, json.dumps([command, arguments]).encode())
+    write_atomic(path, json.dumps([command, arguments]).encode())
     return path
 
 

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from .checkpoints import Checkpoint, Keep, checkpoints_in, write_checkpoint
-from .files import PARTIAL, publish, strict_json, writing
+from .files import PARTIAL, strict_json, write_atomic, writing
 from .folder import RunFolder
 from .history import Position
 from .samples import Pending, packed, packed_places
@@ -76,18 +76,32 @@ def _text(name: str) -> str:
 
 # %% ../../nbs/store/writer.ipynb #41fea6ce
 class Rows:
-    """Rows on their way to the history. Their owner keeps `position` up to date."""
+    """Rows on their way to the history. Each is stamped with the `position` at which it was added."""
 
     def __init__(self, position: Position) -> None:
-        self.position = position
+        self.move_to(position)
         self._rows: dict[str, list[tuple[Any, ...]]] = defaultdict(list)
         self._samples: dict[str, list[Pending]] = defaultdict(list)
         self._places: list[tuple[Any, ...]] = []
 
-    def add(self, table: str, *cells: Any) -> None:
+    @property
+    def position(self) -> Position:
+        """Where the run stands."""
+        return self._where()
+
+    def move_to(self, position: Position) -> None:
+        """Stand at `position`."""
+        self.follow(lambda: position)
+
+    def follow(self, where: Callable[[], Position]) -> None:
+        """Stand wherever `where` says, from now on."""
+        self._where = where
+
+    def add(self, table: str, *cells: Any, steps_ahead: int = 0) -> None:
         """Add a row at the current branch and step."""
+        branch, step, _, _ = self.position
         texts = (_text(cell) if isinstance(cell, str) else cell for cell in cells)
-        self._rows[table].append((*self.position[:2], *texts))
+        self._rows[table].append((branch, step + steps_ahead, *texts))
 
     def scalars(self, values: Mapping[str, float], epoch: int) -> None:
         """Add numbers to the history."""
@@ -142,7 +156,7 @@ class RunWriter(Rows):
                 if path.resolve().is_relative_to(root.resolve()):
                     path.unlink(missing_ok=True)
         history.commit({}, position, rewind=True)
-        self.position = position
+        self.move_to(position)
 
     def later(self, work: Callable[[Rows], object]) -> None:
         """Call `work` on the writer's thread to add rows at this step, before any later checkpoint is published."""
@@ -162,7 +176,7 @@ class RunWriter(Rows):
                 file = f"previews/{_safe(item)}/{_safe(role)}{'' if role in fixed else '-' + stamp}{medium.suffix}"
                 content, path = medium.encode(), self.folder.path / file
                 if not (path.exists() and path.read_bytes() == content):
-                    publish(path, content)
+                    write_atomic(path, content)
                 then.add("previews", item, role, medium.kind, file, strict_json(dict(medium.about())))
 
         self.later(write)
@@ -189,7 +203,7 @@ class RunWriter(Rows):
     def checkpoint(
         self, freeze: Callable[[], Mapping[str, Any]], keep: Keep, pinned: Collection[Checkpoint] = ()
     ) -> None:
-        """Commit the history, publish the state that `freeze` gives, and prune."""
+        """Commit the history, write the state that `freeze` gives, and prune."""
         self._jobs.wait()  # so that a slow disk cannot fill the memory with copies
         state, at = freeze(), Checkpoint(*self.position[:2])
         self.flush()

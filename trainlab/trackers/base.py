@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from ..errors import TrainlabError
-from ..store.files import publish
+from ..store.files import write_atomic
 
 # %% ../../nbs/trackers/base.ipynb #e5087a79
 class Preview(NamedTuple):
@@ -70,7 +70,7 @@ class TrackedRun:
 
     def note(self, **notes: Any) -> None:
         """Add to `notes`."""
-        publish(self.home / "notes.json", json.dumps(self.notes | notes).encode())
+        write_atomic(self.home / "notes.json", json.dumps(self.notes | notes).encode())
 
 
 class Saved(NamedTuple):

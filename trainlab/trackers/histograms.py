@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..store.checkpoints import Checkpoint
-from ..store.files import publish, writing
+from ..store.files import write_atomic, writing
 from .base import Histogram
 
 # %% ../../nbs/trackers/histograms.ipynb #3b2d81c4
@@ -56,7 +56,7 @@ def write_histograms(run: Path, at: Checkpoint, histograms: dict[str, Histogram]
     """Store the histograms of a step."""
     with writing(file := histogram_file(run, at)):
         file.parent.mkdir(parents=True, exist_ok=True)
-    publish(file, json.dumps(histograms).encode())
+    write_atomic(file, json.dumps(histograms).encode())
 
 
 def read_histograms(file: Path) -> dict[str, Histogram]:

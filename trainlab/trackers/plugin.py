@@ -16,15 +16,16 @@ from typing import Any
 from tqdm import tqdm
 
 from ..errors import TrainlabWarning
-from ..loop.plugins import Plugin, Training, uncompiled
+from ..loop.plugins import Plugin, TrainState
 from ..loop.step import Step
-from ..loop.triggers import Alarm, as_triggers
+from ..loop.triggers import Interval, as_triggers
 from ..store.checkpoints import Checkpoint
 from ..store.folder import RunFolder
 from ..store.secrets import scrubbed
+from ..torch_internals import uncompiled
 from .base import Tracker
 from .histograms import histograms_of, write_histograms
-from .launching import Launched
+from .process import Launched
 from .registry import TRACKERS
 from .syncing import check_installed, remember
 from .tables import write_suspects
@@ -87,7 +88,7 @@ class Tracking(Plugin):
     def __init__(self, trackers: Sequence[Tracker], datasets: Mapping[str, Any]) -> None:
         self.trackers, self.datasets = trackers, datasets
         triggers = {trigger for tracker in trackers for trigger in as_triggers(tracker.histograms_every)}
-        self._alarm, self._look_at, self._started = Alarm(list(triggers)), math.inf, False
+        self._interval, self._look_at, self._started = Interval(list(triggers)), math.inf, False
         self._escorts: list[Escort] = []
 
     def check(self) -> None:
@@ -95,13 +96,13 @@ class Tracking(Plugin):
         for tracker in self.trackers:
             check_installed(tracker)
 
-    def on_start(self, training: Training) -> None:
+    def on_start(self, training: TrainState) -> None:
         if training.writer:
             self._escorts = [Escort(tracker, training.writer.folder) for tracker in self.trackers]
             self._look_at = time.monotonic() + _BRIEF_SECONDS
 
-    def on_step(self, training: Training, step: Step) -> None:
-        if (writer := training.writer) and self._alarm.rings(training.step, training.ended_epoch):
+    def on_step(self, training: TrainState, step: Step) -> None:
+        if (writer := training.writer) and self._interval.is_due(training.step, training.ended_epoch):
             at, counted = Checkpoint(training.branch, training.step), histograms_of(uncompiled(training.model))
             writer.later(lambda rows: write_histograms(writer.folder.path, at, counted))
         if time.monotonic() > self._look_at:

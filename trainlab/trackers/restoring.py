@@ -14,7 +14,7 @@ from ..errors import TrainlabError
 from ..store.checkpoints import Checkpoint
 from ..store.files import writing
 from ..store.secrets import REDACTED, scrubbed
-from .packing import unpack
+from .artifacts import unpack
 from .wandb import WandB, cause, client
 
 # %% ../../nbs/trackers/restoring.ipynb #ed20add8

@@ -13,11 +13,11 @@ from importlib.util import find_spec
 from typing import Any
 
 from ..errors import TrainlabError, require
-from ..store.files import publish, writing
+from ..store.files import write_atomic, writing
 from ..store.folder import RunFolder
 from ..store.secrets import REDACTED, redacted
 from .base import Tracker
-from .launching import Launched
+from .process import Launched
 from .reading import flat_options
 from .registry import TRACKER_OPTIONS, TRACKERS, as_trackers
 
@@ -34,7 +34,7 @@ def remember(folder: RunFolder, tracker: Tracker) -> None:
         with writing(file := folder.path / "trackers" / tracker.label / "options.json"):
             file.parent.mkdir(parents=True, exist_ok=True)
         options = {field.name: getattr(tracker, field.name) for field in fields(tracker)}
-        publish(file, json.dumps(redacted(options), indent=1).encode())
+        write_atomic(file, json.dumps(redacted(options), indent=1).encode())
 
 
 def remembered(folder: RunFolder) -> dict[str, Any]:

@@ -21,7 +21,8 @@ from ..errors import TrainlabError
 from ..hunt.incidents import incident_table, read_incident
 from ..hunt.suspects import rank_suspects
 from ..metrics.previews import as_clip, audio_media
-from ..store.files import publish, strict_json
+from ..store import queries
+from ..store.files import strict_json, write_atomic
 from ..store.folder import RunFolder
 from ..store.writer import Media
 from .base import Preview
@@ -55,9 +56,10 @@ def incident_rows(folder: RunFolder, scratch: Path) -> list[dict[str, Any]]:
             named = [
                 (batch, batch.names.index(name)) for name in row["samples"] for batch in batches if name in batch.names
             ]
-            for role, medium in _sounds(folder, named[0][0].data, named[0][1]).items() if named else ():
-                (file := scratch / f"incident-{row['id']}-{role}{medium.suffix}").write_bytes(medium.encode())
-                row[role] = Preview(medium.kind, file)
+            if named:
+                for role, medium in _sounds(folder, named[0][0].data, named[0][1]).items():
+                    (file := scratch / f"incident-{row['id']}-{role}{medium.suffix}").write_bytes(medium.encode())
+                    row[role] = Preview(medium.kind, file)
     return [row | {"samples": ", ".join(row["samples"])} for row in rows]
 
 # %% ../../nbs/trackers/tables.ipynb #cd509cc7
@@ -67,10 +69,8 @@ def _shown(folder: RunFolder, dataset: Any, role: str, name: str) -> Mapping[str
     if dataset is None or not indexed(dataset):
         return {}
     names = (name, name.removeprefix(f"{role}/"))
-    known = folder.history.query("SELECT sample FROM names WHERE role = ? AND name IN (?, ?)", role, *names)
-    index = (
-        known[0][0] if known else next(at for at in range(len(dataset)) if (own_name(dataset, at) or str(at)) in names)
-    )
+    known = [index for own in names for index in queries.indexes_named(folder.history, role, own)]
+    index = known[0] if known else next(at for at in range(len(dataset)) if (own_name(dataset, at) or str(at)) in names)
     while isinstance(owner, Subset):
         owner = owner.dataset
     with kept_generators():
@@ -92,6 +92,6 @@ def write_suspects(folder: RunFolder, datasets: Mapping[str, Any], count: int, i
         row["reasons"] = "; ".join(row["reasons"])
         with suppress(Exception):  # a sample that cannot be loaded has that among its reasons
             for role, medium in _shown(folder, datasets.get(row["set"]), row["set"], row["sample"]).items():
-                publish(file.with_name(name := f"{place}-{role}{medium.suffix}"), medium.encode())
+                write_atomic(file.with_name(name := f"{place}-{role}{medium.suffix}"), medium.encode())
                 row[role] = [medium.kind, name]
-    publish(file, strict_json({"stamp": stamp, "inspected": inspect, "rows": rows}).encode())
+    write_atomic(file, strict_json({"stamp": stamp, "inspected": inspect, "rows": rows}).encode())

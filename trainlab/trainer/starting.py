@@ -17,15 +17,16 @@ from torch.optim.lr_scheduler import OneCycleLR
 
 from ..data.order import Cursor
 from ..data.seeds import seed_at
-from ..errors import TrainlabError, TrainlabWarning, some, unknown_name
+from ..errors import TrainlabError, TrainlabWarning, format_names, unknown_name
 from ..loop.evaluation import Evaluator
 from ..loop.goals import Goal, parse_target
 from ..loop.modes import evaluating
-from ..loop.plugins import uncompiled
 from ..loop.scores import Scores
-from ..run import Run
+from ..loop.triggers import as_triggers
 from ..store.checkpoints import read_checkpoint, weights_in
-from .parts import Parts
+from ..store.folder import RunFolder
+from ..torch_internals import uncompiled
+from .build import Components
 
 # %% ../../nbs/trainer/starting.ipynb #88ab71fc
 def load_what_fits(model: nn.Module, given: Any) -> None:
@@ -36,7 +37,7 @@ def load_what_fits(model: nn.Module, given: Any) -> None:
         raise TrainlabError(f"init_from must be a run, a file of weights or a state_dict, not {type(given).__name__}.")
     else:
         origin, path = os.fspath(given), Path(given).expanduser()
-        weights = Run.open(path).weights() if path.is_dir() else weights_in(read_checkpoint(path), path)
+        weights = RunFolder(path).weights("best")[1] if path.is_dir() else weights_in(read_checkpoint(path), path)
     own = uncompiled(model).state_dict()
 
     def fitting(prefix: str) -> dict[str, Any]:
@@ -48,64 +49,71 @@ def load_what_fits(model: nn.Module, given: Any) -> None:
     taken = max(map(fitting, ["", *sorted({name.split(".")[0] + "." for name in weights})]), key=len)
     if not taken:
         raise TrainlabError(
-            f"init_from: no weight in {origin} ({some(list(weights), 3)}) fits this model's names and shapes."
+            f"init_from: no weight in {origin} ({format_names(list(weights), 3)}) fits this model's names and shapes."
         )
     uncompiled(model).load_state_dict(own | taken)
     if missing := [name for name in own if name not in taken]:
-        message = f"init_from: {origin} has nothing that fits {some(missing)}, which keep their own first values."
+        message = (
+            f"init_from: {origin} has nothing that fits {format_names(missing)}, which keep their own first values."
+        )
         warnings.warn(message, TrainlabWarning, stacklevel=2)
 
 
-def materialise(parts: Parts) -> None:
+def materialise(components: Components) -> None:
     """Give lazy modules their shapes, by showing the model one training batch."""
-    model = parts.setup.model
-    if parts.source and any(map(nn.parameter.is_lazy, model.state_dict(keep_vars=True).values())):
-        evaluator = Evaluator("train", parts.source, parts.step_fn, (), parts.setup.windows, parts.device)
-        with evaluating(model), closing(parts.source.stream(Cursor(), 1)) as stream:
+    model = components.config.model
+    if components.source and any(map(nn.parameter.is_lazy, model.state_dict(keep_vars=True).values())):
+        evaluator = Evaluator(
+            "train", components.source, components.step_fn, (), components.config.windows, components.device
+        )
+        with evaluating(model), closing(components.source.stream(Cursor(), 1)) as stream:
             next(evaluator.results(model, next(stream)), None)
 
 
-def initialise(parts: Parts) -> None:
+def initialise(components: Components) -> None:
     """Give the model the first weights of a new run."""
-    setup = parts.setup
-    materialise(parts)
-    if setup.init:
-        seed_at(setup.seed, "init", device=parts.device)
+    config = components.config
+    materialise(components)
+    if config.init:
+        seed_at(config.seed, "init", device=components.device)
         with torch.no_grad():
-            setup.model.apply(setup.init)  # type: ignore[arg-type]
-    if setup.init_from is not None:
-        load_what_fits(setup.model, setup.init_from)
+            config.model.apply(config.init)  # type: ignore[arg-type]
+    if config.init_from is not None:
+        load_what_fits(config.model, config.init_from)
 
 # %% ../../nbs/trainer/starting.ipynb #25bbb4c4
-def _check_cycles(parts: Parts, goal: Goal) -> None:
-    last = goal.total_steps(parts.source.steps_per_epoch if parts.source and not parts.setup.windows else None)
-    for one in parts.schedules if last and not (goal.patience or goal.targets or goal.minutes) else ():
-        if isinstance(one.scheduler, OneCycleLR) and one.every == "1 steps" and one.scheduler.total_steps < (last or 0):
+def _check_cycles(components: Components, goal: Goal) -> None:
+    if not (last := components.total_steps(goal)) or goal.patience or goal.targets or goal.minutes:
+        return
+    for one in components.schedules:
+        if isinstance(one.scheduler, OneCycleLR) and one.every == "1 steps" and one.scheduler.total_steps < last:
             raise TrainlabError(
                 f"OneCycleLR ends at step {one.scheduler.total_steps}, and this would train to step {last}. "
                 "Make its total_steps as large."
             )
 
 
-def rehearse(parts: Parts, goal: Goal) -> None:
+def rehearse(components: Components, goal: Goal) -> None:
     """Score one batch of each validation set, and check that all that waits for a score will get it."""
     scores = Scores()
-    materialise(parts)
-    for validator in parts.validators:
+    materialise(components)
+    for validator in components.validators:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="torchmetrics")  # about the classes that one batch lacks
-            validator.score(parts.setup.model, scores, batches=1)
-    _check_cycles(parts, goal)
-    steering = {"patience": parts.monitor.name or "valid/loss"} if goal.patience else {}
-    steering |= {f"the scheduler on {one.monitor}": str(one.monitor) for one in parts.schedules if one.on_plateau}
+            validator.score(components.config.model, scores, batches=1)
+    _check_cycles(components, goal)
+    steering = {"patience": components.monitor.name or "valid/loss"} if goal.patience else {}
+    steering |= {f"the scheduler on {one.monitor}": str(one.monitor) for one in components.schedules if one.on_plateau}
     steering |= {f"the target '{target}'": parse_target(target)[0] for target in goal.targets}
-    named = steering | ({"monitor": parts.setup.monitor and str(parts.monitor.name)} if parts.setup.monitor else {})
+    named = steering | (
+        {"monitor": components.config.monitor and str(components.monitor.name)} if components.config.monitor else {}
+    )
     for user, name in named.items():
         if name in ("step", "epoch") or (name.startswith("train/") and user != "patience"):
             continue
-        if not parts.validators:
+        if not components.validators:
             raise TrainlabError(f"There is no validation set, and {user} needs one. Pass valid= to the Trainer.")
         if not name.startswith("train/") and name not in scores and not scores.problems:
             raise unknown_name("score", name, scores)
-        if user in steering and all(trigger.timed for trigger in parts.alarms["validate_every"].triggers):
+        if user in steering and all(trigger.timed for trigger in as_triggers(components.config.validate_every)):
             raise TrainlabError(f"Validate by steps or epochs, which {user} needs: the clock must not steer a run.")

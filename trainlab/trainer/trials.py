@@ -9,7 +9,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,69 +17,74 @@ import numpy as np
 import pandas as pd
 from torch import nn
 
-from ..data.batches import Loaded
+from ..data.batches import unsound_in
 from ..data.seeds import kept_generators
 from ..data.shares import Share
 from ..errors import TrainlabError
-from ..hunt.diagnosis import unsound_inputs
-from ..hunt.quarantine import drop
-from ..hunt.replay import Bench
-from ..loop.core import Loop
+from ..loop.attempt import Attempt, Decision, NoGuard
+from ..loop.distributed import launched
+from ..loop.goals import Goal
 from ..loop.scores import Scores
 from ..loop.step import NotFinite, Step
-from ..loop.team import launched
 from ..store.checkpoints import read_checkpoint, write_checkpoint
 from ..store.files import writing
-from .parts import Parts
+from .build import Components
+from .engine import Engine
 from .starting import initialise, materialise
 
-# %% ../../nbs/trainer/trials.ipynb #e2b8bbeb
+# %% ../../nbs/trainer/trials.ipynb #c1085cb1
+class _TrialGuard(NoGuard):
+    """Passes over what the guard would drop, without its replays and its records."""
+
+    def __init__(self) -> None:
+        self.skipped: list[int] = []
+
+    def after_failure(self, attempt: Attempt, error: Exception) -> Decision:
+        loaded = attempt.batches.current
+        bad = {failure.index for failure in loaded.failures} | unsound_in(attempt.window())
+        if 0 < len(bad) < len(loaded.names):
+            attempt.drop(bad)
+            return "redo"
+        self.skipped.append(attempt.number)
+        third_in_a_row = attempt.number - 2 in self.skipped[-3:-2]  # that is not one bad sample
+        return "skip" if isinstance(error, NotFinite) and not third_in_a_row else "raise"
+
+
 @contextmanager
-def _trial(parts: Parts, initialised: bool) -> Iterator[Loop]:
-    refused: list[int] = []
-
-    def transact(loop: Loop, loaded: Loaded) -> Step | None:
-        if parts.guardian:  # which would drop these
-            bad = {failure.index for failure in loaded.failures} | unsound_inputs(Bench(loop, loaded))
-            drop(loop, loaded, bad if len(bad) < len(loaded.names) else ())
-        try:
-            return parts.quarantine.transact(loop, loaded)
-        except NotFinite:
-            refused.append(loop.training.step)
-            if not parts.guardian or loop.training.step - 2 in refused[-3:-2]:  # three in a row is not one bad sample
-                raise
-            return None
-
-    with kept_generators(parts.device):
-        materialise(parts)
-        training = parts.training()
-        before, gradients = training.state_dict(), [(weight, weight.grad) for weight in training.model.parameters()]
-        loop = parts.loop(replace(training, plugins={}))
+def _trial(components: Components, initialised: bool) -> Iterator[Iterator[Step]]:
+    """A block with the steps of a new run, after which everything is as it was."""
+    with kept_generators(components.device):
+        materialise(components)
+        state = components.state([components.scaler] if components.scaler else [])
+        kept = components.state()
+        before, gradients = kept.state_dict(), [(weight, weight.grad) for weight in state.model.parameters()]
+        guard = _TrialGuard() if components.guard else None
+        share = Share(launched()[1])  # each rank's share in turn: the whole may not fit a device
+        engine = Engine(components, state, Goal(), guard=guard, share=share, validates=False)
         try:
             if not initialised:
-                initialise(parts)
-            loop = replace(loop, validators=(), testers=(), preview_every=None, transact=transact)
-            loop.supply.share = Share(launched()[1])  # each rank's share in turn: the whole may not fit a device
-            yield loop
+                initialise(components)
+            with closing(engine.batches):
+                yield filter(None, engine.steps())
         finally:
-            training.load_state_dict(before)
-            loop.stepper.modes.restore()
+            kept.load_state_dict(before)
+            engine.train_step.close()
             for weight, gradient in gradients:
                 weight.grad = gradient
 
 
-def try_everything(parts: Parts, initialised: bool = True) -> dict[str, float]:
+def try_everything(components: Components, initialised: bool = True, run_dir: Any = None) -> dict[str, float]:
     """Take a step, score two batches of each set, and save and load a checkpoint. Returns the numbers that came up."""
-    with _trial(parts, initialised) as loop, closing(loop.steps()) as steps:
+    with _trial(components, initialised) as steps:
         started = time.perf_counter()
-        found = {**next(filter(None, steps)).values, "seconds_for_first_step": time.perf_counter() - started}
+        found = {**next(steps).values, "seconds_for_first_step": time.perf_counter() - started}
         scores = Scores()
-        for evaluator in (*parts.validators, *parts.testers):
-            evaluator.score(parts.setup.model, scores, batches=2)
-        run_dir = Path(parts.setup.run_dir or "runs").expanduser().absolute()
+        for evaluator in (*components.validators, *components.testers):
+            evaluator.score(components.config.model, scores, batches=2)
+        run_dir = Path(run_dir or "runs").expanduser().absolute()
         beside = next(folder for folder in (run_dir, *run_dir.parents) if folder.exists())
         with writing(run_dir), tempfile.TemporaryDirectory(dir=beside, prefix=".trainlab-check") as folder:
-            write_checkpoint(path := Path(folder, "check.pt"), parts.training().state_dict())
+            write_checkpoint(path := Path(folder, "check.pt"), components.state().state_dict())
             read_checkpoint(path)
             return {**found, **scores, "checkpoint_mb": path.stat().st_size / 1e6}
 
@@ -104,20 +109,20 @@ class Sweep:
         return figure.add_vline(self.suggestion, line_dash="dot").update_layout(title=f"Try {self.suggestion:.2g}")
 
 
-def sweep_lr(parts: Parts, start: float, end: float, steps: int, initialised: bool = True) -> Sweep:
+def sweep_lr(components: Components, start: float, end: float, steps: int, initialised: bool = True) -> Sweep:
     """Train for up to `steps` steps while the rate rises from `start` to `end`."""
     if not (0 < start < end and steps >= 10):
         raise TrainlabError("find_lr needs 0 < start < end, and at least 10 steps.")
     rows: list[tuple[float, float, float]] = []
     running, lowest = 0.0, math.inf
-    with _trial(parts, initialised) as loop, closing(loop.steps()) as taken:
-        groups = [group for optimizer in parts.optimizers.values() for group in optimizer.param_groups]
+    with _trial(components, initialised) as taken:
+        groups = [group for optimizer in components.optimizers.values() for group in optimizer.param_groups]
         rates = [float(group.get("initial_lr", group["lr"])) for group in groups]
         for number, lr in enumerate(np.geomspace(start, end, steps).tolist(), 1):
             for group, rate in zip(groups, rates, strict=True):
                 group["lr"] = lr * (rate / rates[0] if rates[0] else 1)
             try:
-                loss = next(filter(None, taken)).loss
+                loss = next(taken).loss
             except NotFinite:
                 if len(rows) < 3:  # too few to suggest anything
                     raise

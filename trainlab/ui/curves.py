@@ -4,7 +4,6 @@
 __all__ = ['quantities', 'Look', 'Reader', 'curve', 'chart', 'event_words', 'run_figures']
 
 # %% ../../nbs/ui/curves.ipynb #1aaaf9d8
-import json
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -12,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from ..store import queries
 from ..store.history import Lineage
+from ..store.series import Series, smoothed
 from .figures import COLOURS, GREY, RED, Figure, figure, trace
 from .markup import plotly_text, words
-from .series import Series, smoothed
 
 # %% ../../nbs/ui/curves.ipynb #b3e9a0f4
 _TITLES = {"lr": "learning rate", "grad_norm": "gradient norm"}
@@ -98,11 +98,10 @@ class Reader:
 
     def abandoned(self, name: str) -> list[np.ndarray]:
         """The points of a name that the last few rollbacks left behind."""
-        sql = "SELECT max(step) FROM scalars WHERE branch = ? AND name = ?"
         found = []
         for branch in range(max(self.position.branch - 3, 0), self.position.branch):
-            ((last,),), first = self.history.query(sql, branch, name), int(self.line.ends.get(branch, 0))
-            if last and last > first:
+            last, first = queries.last_step(self.history, branch, name), int(self.line.ends.get(branch, 0))
+            if last > first:
                 found.append(self._read(name, f"branch {branch}", Lineage({branch: last}), last, first))
         return found
 
@@ -168,12 +167,10 @@ def event_words(kind: str, subject: str, detail: dict[str, Any]) -> str:
 
 
 def _marks(reader: Reader, look: Look) -> list[Figure]:
-    latest = f"ORDER BY step DESC LIMIT {_MAX_MARKS}"
-    events = f"SELECT step, kind, subject, detail FROM events WHERE {reader.line.where} AND kind NOT IN {_ROUTINE}"
     changes: dict[int, list[str]] = {}
-    for step, kind, subject, detail in reader.history.query(f"{events} {latest}"):
-        changes.setdefault(step, []).append(event_words(kind, subject, json.loads(detail)))
-    incidents = reader.history.query(f"SELECT step, id, kind FROM incidents {latest}")
+    for step, _, kind, subject, detail in queries.events(reader.history, reader.line, _MAX_MARKS, without=_ROUTINE):
+        changes.setdefault(step, []).append(event_words(kind, subject, detail))
+    incidents = [(row.step, row.id, row.kind) for row in queries.incidents(reader.history, _MAX_MARKS)]
     loss = reader.points("train/loss", look)
     groups = [
         ("change", "diamond", COLOURS[3], [(step, step, words(said[:5])) for step, said in changes.items()]),

@@ -14,6 +14,7 @@ from typing import Any
 import ipywidgets as widgets
 from IPython import get_ipython
 
+from ..store import queries
 from .curves import Look, Reader, quantities, run_figures
 from .incidents import Incidents
 from .media import media_blocks
@@ -62,7 +63,7 @@ class Following(Panel):
         self.fault = View()
         self._lock, self._wake = threading.RLock(), threading.Event()
         self._thread: threading.Thread | None = None
-        self._live, self._saved, self._saved_at = False, object(), -math.inf
+        self.is_live, self._saved, self._saved_at = False, object(), -math.inf
         self._shell = get_ipython() if hasattr(get_ipython(), "kernel") else None
         if self._shell:
             self._shell.events.register("post_run_cell", self._after_cell)
@@ -81,16 +82,16 @@ class Following(Panel):
             if self.closed:
                 return
             try:
-                was_live, self._live = self._live, self.draw()
+                was_live, self.is_live = self.is_live, self.draw()
                 due = time.monotonic() - self._saved_at > self.SECONDS_BETWEEN_SNAPSHOTS
-                if (due or not self._live or not was_live) and self._saved != (state := self.state()):
+                if (due or not self.is_live or not was_live) and self._saved != (state := self.state()):
                     self._saved, self._saved_at = state, time.monotonic()
                     self.save_snapshot()
                 self.fault.show()
             except Exception as error:  # such as a run folder that has been deleted
-                self._live = False
+                self.is_live = False
                 self.fault.show(trouble(error))
-            if self._live and self._thread is None:
+            if self.is_live and self._thread is None:
                 self._thread = threading.Thread(target=self._follow, name="trainlab-dashboard", daemon=True)
                 self._thread.start()
 
@@ -103,14 +104,14 @@ class Following(Panel):
                 self.refresh()
                 if time.monotonic() > began + 6:
                     self.remind()
-                if self.closed or not self._live:
+                if self.closed or not self.is_live:
                     self._thread = None
                     return
             rest = min(max(0.9, 25 * (time.thread_time() - started)), 3)
 
     def _after_cell(self, _: object) -> None:
         try:
-            changed = not self._live and self._saved != self.state()
+            changed = not self.is_live and self._saved != self.state()
         except ValueError:
             changed = False
         if changed:
@@ -165,7 +166,7 @@ class Dashboard(Following):
             self._most = _MOST_CHARTS
             self.refresh()
         _displayed[:] = [*(one for one in _displayed if not one.closed and one is not self), self]
-        for old in [one for one in _displayed if not one._live][:-_MOST_IDLE]:
+        for old in [one for one in _displayed if not one.is_live][:-_MOST_IDLE]:
             old.close()
 
     def state(self) -> object:
@@ -176,7 +177,7 @@ class Dashboard(Following):
         self.reader.update()
         self.head.show(*heading(self.reader, self.status), *[text(_BLOCKED)] * self.blocked)
         self.controls.refresh(self.status, self.reader.about, self.blocked)
-        count = next(iter(self.reader.history.query("SELECT count(*) FROM incidents")), (0,))[0]
+        count = queries.incident_count(self.reader.history)[0]
         self.tabs.set_title(3, "Incidents" + f" ({count:,})" * bool(count))
         [self._curves, self.previews.refresh, self.suspects.refresh, self.incidents.refresh, self._details][
             self.tabs.selected_index or 0

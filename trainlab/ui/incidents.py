@@ -10,6 +10,7 @@ import ipywidgets as widgets
 import numpy as np
 import pandas as pd
 
+from ..store import queries
 from .figures import COLOURS, RED, Figure, figure, trace
 from .markup import plotly_text, table_html
 from .pages import Block, charts, markup, text
@@ -77,7 +78,7 @@ class Incidents(widgets.VBox):
     def refresh(self) -> None:
         """Take in new incidents."""
         self.pane.sample.refresh()
-        if self._seen != (now := self.run.folder.history.query("SELECT count(*), max(step) FROM incidents")):
+        if self._seen != (now := queries.incident_count(self.run.folder.history)):
             self._seen, incidents = now, self.run.incidents()
             self.said.show(text("Select one for its cause and its samples." if len(incidents) else "No incidents."))
             rows = incidents.set_index(incidents["id"].to_numpy()).iloc[::-1]

@@ -4,12 +4,12 @@
 __all__ = ['facts', 'heading', 'options_of', 'details']
 
 # %% ../../nbs/ui/overview.ipynb #c65f093f
-import json
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from ..store import queries
 from ..store.options import flat
 from .curves import Reader, event_words
 from .markup import duration, table_html, tag, words
@@ -72,12 +72,11 @@ def options_of(run: Any) -> dict[str, str]:
 
 def details(run: Any, log: bool = True) -> list[Block]:
     """Tables of a run's latest events and problems and of its options, and the end of its `log`."""
-    history, latest = run.folder.history, "ORDER BY branch DESC, step DESC LIMIT 50"
-    events = history.query(f"SELECT step, kind, subject, detail FROM events {latest}")
-    problems = history.query(f"SELECT step, name, sample, problem FROM problems {latest}")
+    events = queries.events(run.folder.history, None, latest=50)
+    problems = [(step, *rest) for step, _, *rest in queries.problems(run.folder.history, None, latest=50)]
     tables = {
         "Events": pd.DataFrame(
-            [(step, event_words(kind, subject, json.loads(detail))) for step, kind, subject, detail in events],
+            [(step, event_words(kind, subject, detail)) for step, _, kind, subject, detail in events],
             columns=["step", "event"],
         ),
         "Left out of a mean": pd.DataFrame(problems, columns=["step", "score", "sample", "problem"]),

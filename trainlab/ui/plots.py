@@ -10,13 +10,13 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ..errors import TrainlabError, unknown_name
-from ..loop.plugins import Plugin, Training
-from ..store.files import publish
+from ..loop.plugins import Plugin, TrainState
+from ..store.files import write_atomic
 from ..store.history import History
+from ..store.series import Series
 from ..store.writer import Rows
 from .figures import COLOURS, DASHES, Figure, figure, svg, trace
 from .pages import charts, page, plotly_js
-from .series import Series
 
 # %% ../../nbs/ui/plots.ipynb #8ad81e70
 _STYLES = [*DASHES, "markers"]
@@ -49,7 +49,7 @@ class Plot(Plugin):
         self._series: dict[str, Series] = {}
         self._asked = 0
 
-    def on_start(self, training: Training) -> None:
+    def on_start(self, training: TrainState) -> None:
         self._series = {}
         if (
             sum(isinstance(one, Plot) and one.name.lower() == self.name.lower() for one in training.plugins.values())
@@ -57,7 +57,7 @@ class Plot(Plugin):
         ):
             raise TrainlabError(f"Two plots are called '{self.name}'. Give each a name of its own.")
 
-    def on_epoch(self, training: Training) -> None:
+    def on_epoch(self, training: TrainState) -> None:
         if (writer := training.writer) is None:
             return
         self._asked = number = self._asked + 1
@@ -67,13 +67,13 @@ class Plot(Plugin):
             if number == self._asked or number % 100 == 1:
                 drawing = self._figure(history, then.position.step)
                 if not (folder / "plotly.min.js").exists():
-                    publish(folder / "plotly.min.js", plotly_js())
-                publish(folder / f"{self.name}.html", page(self.name, [charts(drawing)], "plotly.min.js").encode())
-                publish(folder / f"{self.name}.svg", svg(drawing, 720, 400).encode())
+                    write_atomic(folder / "plotly.min.js", plotly_js())
+                write_atomic(folder / f"{self.name}.html", page(self.name, [charts(drawing)], "plotly.min.js").encode())
+                write_atomic(folder / f"{self.name}.svg", svg(drawing, 720, 400).encode())
 
         writer.later(write)
 
-    def on_end(self, training: Training) -> None:
+    def on_end(self, training: TrainState) -> None:
         self.on_epoch(training)
         if training.writer and training.step:
             training.writer.wait()

@@ -4,13 +4,13 @@
 __all__ = ['preview_steps', 'preview_media', 'Previews']
 
 # %% ../../nbs/ui/previews.ipynb #37ef75b0
-import json
 import threading
 from typing import Any
 
 import ipywidgets as widgets
 import pandas as pd
 
+from ..store import queries
 from ..store.writer import Media
 from .markup import words
 from .media import media_blocks, stored_media
@@ -21,17 +21,15 @@ from .views import View, row, set_shown
 def preview_steps(run: Any) -> dict[str, list[int]]:
     """The steps at which each item has a preview, on the current branch."""
     history = run.folder.history
-    sql = f"SELECT item, json_group_array(DISTINCT step) FROM previews WHERE {history.lineage().where} GROUP BY item"
-    return {item: sorted(json.loads(steps)) for item, steps in history.query(sql)}
+    return queries.preview_steps(history, history.lineage())
 
 
 def preview_media(run: Any, item: str, step: int) -> dict[str, Media]:
     """An item's media at a step, by role."""
     history = run.folder.history
-    sql = f"SELECT role, kind, file, about FROM previews WHERE {history.lineage().where} AND step = ? AND item = ?"
     rows = [
-        (role, kind, run.path / file, json.loads(about))
-        for role, kind, file, about in history.query(f"{sql} ORDER BY branch", step, item)
+        (role, kind, run.path / file, about)
+        for *_, role, kind, file, about in queries.previews(history, history.lineage(), step, step, item)
         if (run.path / file).resolve().is_relative_to(run.path.resolve())
     ]
     return stored_media(pd.DataFrame(rows, columns=["role", "kind", "file", "about"]))

@@ -11,7 +11,7 @@ from typing import Any
 import pandas as pd
 
 from ..errors import TrainlabError
-from ..store.files import publish, writing
+from ..store.files import write_atomic, writing
 from .curves import Look, Reader, run_figures
 from .markup import table_html, words
 from .media import media_blocks
@@ -80,7 +80,7 @@ def _write(path: str | os.PathLike[str], content: str, beginning: str) -> Path:
                 if not beginning.encode().startswith(file.read(len(beginning.encode()))):
                     raise TrainlabError(f"{target} was not written by trainlab, so it is kept. Choose another name.")
         target.parent.mkdir(parents=True, exist_ok=True)
-    publish(target, content.encode())
+    write_atomic(target, content.encode())
     return target
 
 

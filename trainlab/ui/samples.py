@@ -12,13 +12,14 @@ import numpy as np
 import pandas as pd
 
 from ..errors import TrainlabError
+from ..store import queries
 from ..store.samples import RECORD
+from ..store.series import MAX_POINTS
 from .figures import COLOURS, figure, trace
 from .markup import words
 from .media import sample_blocks
 from .pages import Block, charts, text
 from .player import MAX_SECONDS
-from .series import MAX_POINTS
 from .steering import command
 from .views import Table, View, button, row, set_shown, trouble
 
@@ -43,8 +44,8 @@ def batch_item(batches: Sequence[Any], name: str) -> Any:
 def _indexed(run: Any, name: str, role: str) -> tuple[str, list[int]]:
     """A sample's name within its set, which a ranking may have put before it, and its indexes there."""
     for own in (name, name.removeprefix(f"{role}/")):
-        if found := run.folder.history.query("SELECT sample FROM names WHERE role = ? AND name = ?", role, own):
-            return own, [index for (index,) in found]
+        if found := queries.indexes_named(run.folder.history, role, own):
+            return own, found
     return (own, [int(own)]) if own.isdecimal() else (name, [])
 
 
@@ -68,12 +69,9 @@ def show_sample(
 def loss_history(run: Any, name: str, role: str = "train") -> np.ndarray:
     """The records of one sample on the current branch. The others are never all in memory."""
     history, found, indexes = run.folder.history, [np.empty(0, RECORD)], _indexed(run, name, role)[1]
-    sql = "SELECT step, data FROM samples WHERE branch = ? AND step > ? AND step <= ? AND role = ? ORDER BY step"
-    for branch, end in sorted(history.lineage().ends.items()):
-        after = -1
-        while rows := history.query(f"{sql} LIMIT 500", branch, after, end, role):
-            records, after = np.frombuffer(b"".join(data for _, data in rows), RECORD), rows[-1][0]
-            found.append(records[np.isin(records["index"], indexes)])
+    for data in queries.sample_records(history, history.lineage(), role):
+        records = np.frombuffer(data, RECORD)
+        found.append(records[np.isin(records["index"], indexes)])
     return np.concatenate(found)
 
 # %% ../../nbs/ui/samples.ipynb #441edacf

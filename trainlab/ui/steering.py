@@ -4,7 +4,6 @@
 __all__ = ['LIVE', 'own_trainer', 'status_of', 'command', 'fork_options', 'Controls']
 
 # %% ../../nbs/ui/steering.ipynb #79959e2c
-import json
 import shlex
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +12,7 @@ import ipywidgets as widgets
 from omegaconf import OmegaConf
 
 from ..errors import TrainlabError
+from ..store import queries
 from ..store.options import flat, read_words
 from .markup import words
 from .pages import text
@@ -24,14 +24,14 @@ LIVE = ("running", "paused")
 
 def own_trainer(run: Any) -> Any:
     """The run's trainer, if it has one that still writes to this folder."""
-    folder = run.trainer and run.trainer.setup.run_dir
+    folder = run.trainer and run.trainer.config.run_dir
     return run.trainer if folder and type(run.folder)(folder).path.resolve() == run.path.resolve() else None
 
 
 def status_of(run: Any) -> str:
     """The run's status, without trying the folder's lock if its trainer is here."""
     trainer = own_trainer(run)
-    return trainer.driver.status if trainer and trainer.live and trainer.driver.status in LIVE else run.status
+    return trainer.status.name if trainer and trainer.live and trainer.status.name in LIVE else run.status
 
 
 def command(run: Any, name: str, *arguments: Any, **options: Any) -> bool:
@@ -102,12 +102,13 @@ class Controls(widgets.VBox):
         set_shown(self.buttons["Refresh"], not live)
         if self._asked is not None and (refusals := self._refusals() - self._asked):
             self._asked = None
-            self.said.show(text(json.loads(max(refusals)[2])["cause"], "tl-flag"))
+            self.said.show(text(max(refusals)[2], "tl-flag"))
         if self.more.value:
             self._list_checkpoints(about.get("keep", {}).get("monitor"))
 
     def _refusals(self) -> set[tuple[Any, ...]]:
-        return set(self.run.folder.history.query("SELECT branch, step, detail FROM events WHERE kind = 'refused'"))
+        events = queries.events(self.run.folder.history, None, latest=100)
+        return {(event.branch, event.step, event.detail["cause"]) for event in events if event.kind == "refused"}
 
     def _list_checkpoints(self, monitor: str | None) -> None:
         scores = {at.step: score for at, score in sorted(self.run.folder.scores(monitor).items(), reverse=True)}

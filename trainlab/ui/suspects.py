@@ -9,11 +9,11 @@ from typing import Any
 import ipywidgets as widgets
 import pandas as pd
 
+from ..store.series import MAX_POINTS
 from .figures import COLOURS, RED, Figure, figure, trace
 from .markup import plotly_text
 from .pages import charts, text
 from .samples import SamplePane
-from .series import MAX_POINTS
 from .views import Table, View, button, row, trouble
 
 # %% ../../nbs/ui/suspects.ipynb #a7321bc1

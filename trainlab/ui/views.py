@@ -144,7 +144,7 @@ class _Closed:
     """Stands for a closed panel whose snapshot is still in the notebook, so that its run and model can be freed."""
 
     def __init__(self, size: int) -> None:
-        self._size = size
+        self.size = size
 
     def close(self) -> None:
         pass
@@ -161,7 +161,7 @@ class Panel:
         self._library = View()
         set_shown(self._library, False)
         self.widget = widgets.VBox([style, self._library, self.body]).add_class("tl").add_class("tl-panel")
-        self._displayed, self._size = False, 0
+        self._displayed, self.size = False, 0
 
     def snapshot(self) -> list[Block]:
         """What a saved notebook shows."""
@@ -170,12 +170,12 @@ class Panel:
     def _still(self) -> dict[str, str]:
         unborn = f".jp-OutputArea-child:has(+ .jp-OutputArea-child .{self._id}):not(:has(.tl-panel)) {{display: none}}"
         css = f"tl {self._id} tex2jax_ignore mathjax_ignore"
-        room = _NOTEBOOK_BYTES - sum(other._size for other in {entry[2] for entry in _shown} - {self})
+        room = _NOTEBOOK_BYTES - sum(other.size for other in {entry[2] for entry in _shown} - {self})
         parts = [still([block]) for block in self.snapshot()]
         while sum(map(len, parts)) > max(min(room, _NOTEBOOK_BYTES // 3), 5000):
             parts[parts.index(max(parts, key=len))] = ""
         html = f'<style>{asset("style.css")}{unborn}</style><div class="{css}">{"".join(parts)}</div>'
-        self._size = len(html)
+        self.size = len(html)
         return {"text/html": html, "text/plain": repr(self)}
 
     def remind(self) -> None:
@@ -206,7 +206,7 @@ class Panel:
 
     def close(self) -> None:
         """Give up the widgets. The snapshot stays."""
-        self.closed, stand_in = True, _Closed(self._size)
+        self.closed, stand_in = True, _Closed(self.size)
         _shown[:] = [(cell, execution, stand_in if panel is self else panel) for cell, execution, panel in _shown]
         for widget in list(within(self.widget)):
             for part in (widget, widget.layout, getattr(widget, "style", None)):

@@ -3,19 +3,17 @@
 # %% auto #0
 __all__ = ['DATA_OPTIONS', 'split_names', 'denoise_datasets']
 
-# %% ../../../nbs/recipes/denoise/data.ipynb #d7cfc232
+# %% ../../../nbs/recipes/denoise/data.ipynb #cc416558
 import functools
 from collections.abc import Mapping, Sequence
 from pathlib import PurePosixPath
 from typing import Any
 
-from ...audio.files import find_audio, find_pair_folders
-from ...data.mixing import MixedAudio
-from ...data.pairs import PairedAudio, held_out
-from ...errors import TrainlabError, unknown_name
-from .shards import ShardedPairs, shards_by_role
-from ...samples import data_samples
-from ...store.options import Maybe
+from ... import MixedAudio, PairedAudio, TrainlabError, data_samples
+from ...audio import find_audio, find_pair_folders
+from ...data import ShardedPairs, held_out, shards_by_role
+from ...options import Maybe
+from ...utils import unknown_name
 
 # %% ../../../nbs/recipes/denoise/data.ipynb #fe4059be
 DATA_OPTIONS = {

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ...errors import TrainlabError
+from ... import TrainlabError
 
 # %% ../../../nbs/recipes/denoise/demucs.ipynb #9758debe
 _BLOCK, _BLOCKS = 256, 64

@@ -18,8 +18,8 @@ import soxr
 import torch
 from torch import nn
 
-from ...audio.io import AudioError, audio_info, read_blocks, resample, std_scale
-from ...errors import TrainlabError
+from ... import TrainlabError
+from ...audio import AudioError, audio_info, read_blocks, resample, std_scale
 
 # %% ../../../nbs/recipes/denoise/enhance.ipynb #10db2490
 @torch.no_grad()

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...errors import TrainlabError
+from ... import TrainlabError
 
 # %% ../../../nbs/recipes/denoise/losses.ipynb #18e521f1
 def _check_shapes(output: Tensor, target: Tensor) -> None:

@@ -16,27 +16,28 @@ import pandas as pd
 import torch
 from torch import nn
 
-from ...audio.files import find_audio
-from ...audio.io import audio_info, read_audio
-from ...data.batches import collate
-from ...deploy.runtime import Exported, is_export
-from ...errors import TrainlabError, TrainlabWarning, some
-from ...loop.plugins import Plugin, Training
-from ...metrics.intelligibility import STOI
-from ...metrics.previews import audio_media
-from ...metrics.quality import MAX_SECONDS, PESQ, pesq_available
-from ...metrics.ratios import SISDR, SNR
-from ...metrics.scorers import ScoreTraining
-from ..base import Recipe
-from ..common import COMMON_OPTIONS, chosen, group, options_of, trainer_arguments
+from trainlab import (
+    Exported,
+    Plugin,
+    Recipe,
+    Run,
+    ScoreTraining,
+    Trainer,
+    TrainlabError,
+    TrainlabWarning,
+    TrainState,
+    audio_media,
+)
+from ...audio import audio_info, find_audio, read_audio
+from ...data import collate
+from ...metrics import PESQ, PESQ_MAX_SECONDS, SISDR, SNR, STOI, pesq_available
+from ...options import COMMON_OPTIONS, Maybe, chosen, flat, group, options_of, trainer_arguments
 from .data import DATA_OPTIONS, denoise_datasets
 from .demucs import Demucs
 from .enhance import denoise, denoise_file
 from .losses import WeightedLoss
 from .spectral import SpectralDenoiser
-from ...run import Run
-from ...store.options import Maybe, flat
-from ...trainer.api import Trainer
+from ...utils import format_names, is_export
 
 # %% ../../../nbs/recipes/denoise/recipe.ipynb #e8903afb
 def _audio_files(path: Path) -> dict[str, Path]:
@@ -53,19 +54,20 @@ class OwnPreviews(Plugin):
         for file in self._files.values():
             audio_info(file)  # one that cannot be read is named before training starts
 
-    def on_preview(self, training: Training) -> None:
-        for name, file in self._files.items() if training.writer else ():
-            try:
-                noisy, rate = read_audio(file)
-                clips = {
-                    "input": noisy,
-                    "output": denoise(training.model, noisy, rate, self.sample_rate, self.normalize),
-                }
-            except TrainlabError as error:
-                training.say(f"No preview of {file}: {error}")
-                continue
-            media = {role: audio_media(clip, rate) for role, clip in clips.items()}
-            training.writer.preview(f"own/{name}", media, fixed=["input"])  # type: ignore[union-attr]
+    def on_preview(self, training: TrainState) -> None:
+        if training.writer:
+            for name, file in self._files.items():
+                try:
+                    noisy, rate = read_audio(file)
+                    clips = {
+                        "input": noisy,
+                        "output": denoise(training.model, noisy, rate, self.sample_rate, self.normalize),
+                    }
+                except TrainlabError as error:
+                    training.say(f"No preview of {file}: {error}")
+                    continue
+                media = {role: audio_media(clip, rate) for role, clip in clips.items()}
+                training.writer.preview(f"own/{name}", media, fixed=["input"])
 
 # %% ../../../nbs/recipes/denoise/recipe.ipynb #ad930eda
 _MODELS = {"spectral": SpectralDenoiser, "demucs": Demucs}
@@ -198,7 +200,7 @@ class Denoise(Recipe):
             **datasets,
             **trainer_arguments(model, options, *ranking),
             valid_batch_size=1,  # whole clips
-            collate_fn=functools.partial(_beginnings, math.ceil(max(MAX_SECONDS, data["seconds"]) * rate)),
+            collate_fn=functools.partial(_beginnings, math.ceil(max(PESQ_MAX_SECONDS, data["seconds"]) * rate)),
             metrics=metrics,
             baseline=nn.Identity(),
             sample_rate=rate,
@@ -241,7 +243,7 @@ class Denoise(Recipe):
         problems = run.problems()
         for name, count in problems[problems["step"] == summary["best_step"]]["name"].value_counts().items():
             lines.append(f"{name} leaves out {count} clips; run.problems() says why.")
-        if trainer.setup.test:
+        if trainer.config.test:
             lines.append(f"On the test set: {trainer.test(checkpoint='best')}")
         return "\n".join([*lines, f"Clips to listen to are in {run.path / 'previews'}."])
 
@@ -255,9 +257,13 @@ class Denoise(Recipe):
         ]
         counts = Counter(destination for _, destination in planned)
         if alike := [str(file) for file, destination in planned if counts[destination] > 1]:
-            raise TrainlabError(f"{some(alike)} would be written under one name. Denoise them into separate folders.")
+            raise TrainlabError(
+                f"{format_names(alike)} would be written under one name. Denoise them into separate folders."
+            )
         if taken := [str(destination) for destination in counts if destination.exists()]:
-            raise TrainlabError(f"Already there, and never written over: {some(taken)}. Choose another --out folder.")
+            raise TrainlabError(
+                f"Already there, and never written over: {format_names(taken)}. Choose another --out folder."
+            )
         model, data = _denoiser_in(source, checkpoint)
         results: dict[str, Any] = {}
         for file, destination in planned:

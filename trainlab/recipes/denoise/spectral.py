@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ...errors import TrainlabError
+from ... import TrainlabError
 
 # %% ../../../nbs/recipes/denoise/spectral.ipynb #74397f17
 def _fft_serves(values: Tensor) -> bool:

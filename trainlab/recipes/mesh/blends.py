@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...data.loading import torch_threads
-from ...errors import TrainlabError
+from ... import TrainlabError
+from ...utils import torch_threads
 
 # %% ../../../nbs/recipes/mesh/blends.ipynb #977b2bc1
 def part_filters(basis: np.ndarray, components: np.ndarray, count: int = 32) -> Tensor:

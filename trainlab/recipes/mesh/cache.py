@@ -14,7 +14,7 @@ import numpy as np
 import platformdirs
 from filelock import FileLock
 
-from ...errors import TrainlabError
+from ... import TrainlabError
 
 # %% ../../../nbs/recipes/mesh/cache.ipynb #a8a4e29e
 def content_key(*parts: Any) -> str:

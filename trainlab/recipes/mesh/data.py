@@ -16,19 +16,15 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from ...data.packing import write_shards
-from ...data.shards import Shards
-from ...errors import TrainlabError, TrainlabWarning, some
-from ...metrics.meshes import mesh_media
+from ... import Media, Shards, TrainlabError, TrainlabWarning, data_samples, mesh_media, write_shards
+from ...options import Maybe
 from .cache import cached, content_key, read_entry
 from .files import MESH_SUFFIXES, Meshes, metres_in, read_folder, read_npz
 from .pca import PCA, principal_components
 from .prepared import is_prepared, read_geometry, read_infos
 from .space import Space
 from .spectrum import cached_eigenvectors
-from ...samples import data_samples
-from ...store.options import Maybe
-from ...store.writer import Media
+from ...utils import format_names
 
 # %% ../../../nbs/recipes/mesh/data.ipynb #b8557dc8
 def held_out_stretches(count: int, fraction: float, stretches: int) -> np.ndarray:
@@ -181,7 +177,7 @@ class MeshData:
         left_out = set(exclude)
         self._used = [at for at, name in enumerate(self.train.names) if left_out.isdisjoint((name, f"train/{name}"))]
         if odd := [name for name in self._odd if name not in left_out]:
-            message = f"The edges of {some(odd, 10)} are over twice or under half as long as the other meshes'."
+            message = f"The edges of {format_names(odd, 10)} are over twice or under half as long as the other meshes'."
             advice = "Is the unit or the order of the vertices wrong? exclude= leaves meshes out."
             warnings.warn(f"{message} {advice}", TrainlabWarning, stacklevel=2)
         if self._meshes and options["detail"]:

@@ -14,8 +14,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ...errors import TrainlabError, require, some, unknown_name
+from ... import TrainlabError
 from .cache import cached, content_key, read_entry
+from ...utils import format_names, require, unknown_name
 
 # %% ../../../nbs/recipes/mesh/files.ipynb #6986dd67
 UNITS = {"m": 1.0, "cm": 0.01, "mm": 0.001, "in": 0.0254}
@@ -109,7 +110,7 @@ def read_npz(path: Path, unit: str | None = None) -> Meshes:
                 raise ValueError(f"it unpacks to more than the limit of {MOST_NPZ_BYTES:,} bytes")
         with np.load(path) as arrays:
             if not {"vertices", "vertices_mm"} & arrays.keys() or "faces" not in arrays:
-                raise ValueError(f"it needs vertices or vertices_mm, and faces, and holds {some(list(arrays))}")
+                raise ValueError(f"it needs vertices or vertices_mm, and faces, and holds {format_names(list(arrays))}")
             key = "vertices_mm" if "vertices_mm" in arrays else "vertices"
             vertices, faces = arrays[key], arrays["faces"]
             unit = "mm" if key == "vertices_mm" else arrays["unit"].astype(str).item() if "unit" in arrays else unit
@@ -120,7 +121,7 @@ def read_npz(path: Path, unit: str | None = None) -> Meshes:
         raise TrainlabError(f"{key} in {path} must be numbers of shape (meshes, vertices, 3), not {vertices.shape}.")
     names = [f"{at:06d}" for at in range(len(vertices))]
     if unsound := [name for name, mesh in zip(names, vertices, strict=True) if not np.isfinite(mesh).all()]:
-        raise TrainlabError(f"These meshes of {path} hold NaN or inf: {some(unsound)}. Mend or remove them.")
+        raise TrainlabError(f"These meshes of {path} hold NaN or inf: {format_names(unsound)}. Mend or remove them.")
     return Meshes(names, vertices, checked_faces(faces, vertices.shape[1], path), metres_in(unit))
 
 # %% ../../../nbs/recipes/mesh/files.ipynb #0c8751b8

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...errors import TrainlabError
+from ... import TrainlabError
 from .space import Space
 
 # %% ../../../nbs/recipes/mesh/model.ipynb #7adc63d9

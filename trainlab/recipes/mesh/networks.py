@@ -11,9 +11,9 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from ...errors import TrainlabError, unknown_name
-from ..common import chosen
-from ..function import FunctionRecipe
+from ... import TrainlabError
+from ...options import chosen
+from ...utils import load_from_file, unknown_name
 
 # %% ../../../nbs/recipes/mesh/networks.ipynb #97e802ea
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
@@ -64,7 +64,10 @@ class LearnedPooling(nn.Module):
             self.decoder.extend([nn.Linear(*lengths, bias=False), convolution(*widths), bend()])
         self.decoder.append(convolution(channels[0], 3))
         for weight in self.parameters():
-            nn.init.xavier_uniform_(weight) if weight.ndim > 1 else nn.init.zeros_(weight)
+            if weight.ndim > 1:
+                nn.init.xavier_uniform_(weight)
+            else:
+                nn.init.zeros_(weight)
 
     def encode(self, coefficients: Tensor) -> Tensor:
         """The latent vectors of a batch."""
@@ -83,7 +86,8 @@ def _correction(inputs: int, hidden: int, layers: int, outputs: int, bend: Calla
     for sizes in pairwise([inputs, *[hidden] * layers]):
         stack.extend([nn.Linear(*sizes), bend()])
     for weight in stack.parameters():
-        nn.init.xavier_uniform_(weight) if weight.ndim > 1 else None
+        if weight.ndim > 1:
+            nn.init.xavier_uniform_(weight)
     for weight in (last := nn.Linear(hidden, outputs)).parameters():
         nn.init.zeros_(weight)
     return stack.append(last)
@@ -145,7 +149,7 @@ def network_class(name: str) -> Callable[..., nn.Module]:
     if name.lower() in NETWORKS:
         return NETWORKS[name.lower()]
     if ".py:" in name:
-        return FunctionRecipe(name).function
+        return load_from_file(name)
     module, _, attribute = name.rpartition(":" if ":" in name else ".")
     if not all(part.isidentifier() for part in module.split(".")) or attribute == "py":
         raise unknown_name("model", name, [*NETWORKS, "package.module.Class", "FILE.py:Class"])

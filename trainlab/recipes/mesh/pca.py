@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ...errors import TrainlabError
+from ... import TrainlabError
 
 # %% ../../../nbs/recipes/mesh/pca.ipynb #9747d700
 def principal_components(samples: Iterable[Any], count: int, block: int = 1024) -> dict[str, Any]:

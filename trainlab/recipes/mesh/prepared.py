@@ -14,9 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import TrainlabError, some
+from ... import TrainlabError
+from ...options import flat
 from .files import MOST_MESH_BYTES, checked_faces
-from ...store.options import MAX_YAML_BYTES, flat
+from ...utils import format_names
 
 # %% ../../../nbs/recipes/mesh/prepared.ipynb #738f457f
 _PAPER_NAMES = {
@@ -46,8 +47,8 @@ def is_prepared(folder: Path) -> bool:
 def read_infos(folder: Path) -> dict[str, Any]:
     """What a prepared dataset's infos.json holds, if it has one."""
     try:
-        if (file := folder / "infos.json").stat().st_size > 16 * MAX_YAML_BYTES:
-            raise ValueError(f"it is over the limit of {16 * MAX_YAML_BYTES:,} bytes")
+        if (file := folder / "infos.json").stat().st_size > _MOST_INFO_BYTES:
+            raise ValueError(f"it is over the limit of {_MOST_INFO_BYTES:,} bytes")
         if not isinstance(infos := json.loads(file.read_bytes()), dict):
             raise ValueError('it must be an object, such as {"nb_freq": 4096}')
         return flat(infos)
@@ -55,6 +56,9 @@ def read_infos(folder: Path) -> dict[str, Any]:
         return {}
     except (OSError, ValueError, RecursionError) as error:
         raise TrainlabError(f"{file} cannot be read: {error}.") from None
+
+
+_MOST_INFO_BYTES = 16_000_000
 
 
 def options_in(folder: Path, models: Collection[str]) -> dict[str, Any]:
@@ -75,7 +79,7 @@ def _eigenvector_file(home: Path, vertices: int) -> Path:
     matches = (re.fullmatch(r"mesh\.evecs_(\d+)(\.npy)?", path.name) for path in sorted(home.glob("mesh.evecs_*")))
     files = {int(match[1]): home / match[0] for match in reversed([*filter(None, matches)])}
     if vertices not in files:
-        others = f" It has only {some([file.name for file in files.values()])}." * bool(files)
+        others = f" It has only {format_names([file.name for file in files.values()])}." * bool(files)
         raise TrainlabError(
             f"{home} has no mesh.evecs_{vertices}, which a prepared dataset needs one level up.{others}"
         )

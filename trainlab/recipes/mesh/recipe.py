@@ -14,13 +14,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from ...deploy.runtime import Exported, is_export
-from ...errors import TrainlabError, some
-from ...hunt.quarantine import exclusions_of
-from ...loop.plugins import Plugin, Training
-from ...metrics.meshes import VertexError
-from ..base import Recipe
-from ..common import COMMON_OPTIONS, group, options_of, trainer_arguments
+from ... import Exported, Plugin, Recipe, Run, Trainer, TrainlabError, TrainState, read_exclusions
+from ...metrics import VertexError
+from ...options import COMMON_OPTIONS, Maybe, flat, group, options_of, resolve, trainer_arguments
 from .blends import Blend, part_filters
 from .data import DATA_OPTIONS, MeshData
 from .model import SpectralAutoencoder
@@ -29,9 +25,7 @@ from .prepared import is_prepared, options_in
 from .reconstruct import Reconstructor, reconstruct_files, size_of
 from .space import Space
 from .training import MeshPreviews, Steps
-from ...run import Run
-from ...store.options import Maybe, flat, resolve
-from ...trainer.api import Trainer
+from ...utils import format_names, is_export
 
 # %% ../../../nbs/recipes/mesh/recipe.ipynb #889a900c
 _DEFAULTS = {
@@ -99,17 +93,19 @@ def _network(options: Mapping[str, Any], frequencies: int) -> nn.Module:
         raise TrainlabError(f"model.latent must be 1 or more, not {arguments['latent']}.")
     takes = inspect.signature(kind).parameters
     if unset := [name for name, one in takes.items() if one.default is one.empty and arguments.get(name, 0) is None]:
-        raise TrainlabError(f"{options['model.name']} needs a value for {some([f'model.{name}' for name in unset])}.")
+        raise TrainlabError(
+            f"{options['model.name']} needs a value for {format_names([f'model.{name}' for name in unset])}."
+        )
     if not isinstance(network := kind(**{key: arguments[key] for key in arguments if key in takes}), nn.Module):
         raise TrainlabError(f"{options['model.name']} must be a torch.nn.Module, not {type(network).__name__}.")
     return network
 
 # %% ../../../nbs/recipes/mesh/recipe.ipynb #f996b37f
-class _Records(Plugin):
+class _SaveSpace(Plugin):
     def __init__(self, data: MeshData) -> None:
         self._data = data
 
-    def on_start(self, training: Training) -> None:
+    def on_start(self, training: TrainState) -> None:
         if training.writer:
             data, (vertices, frequencies) = self._data, self._data.space.basis.shape
             data.space.save(training.writer.folder.path / "space.npz")
@@ -153,7 +149,7 @@ class Mesh(Recipe):
 
     def trainer(self, options: Mapping[str, Any]) -> Trainer:
         latent = options["model.latent"]
-        data = MeshData(group(options, "data"), exclusions_of(options["exclude"]))
+        data = MeshData(group(options, "data"), read_exclusions(options["exclude"]) if options["exclude"] else [])
         network = _network(options, data.space.basis.shape[1])
         found = data.components(network.components if isinstance(network, CorrectedPCA) else max(64, 2 * latent))
         scale = float(np.linalg.norm(found["deviations"]))
@@ -173,7 +169,10 @@ class Mesh(Recipe):
             valid_batch_size=options["valid_batch_size"],
             metrics=[VertexError()],
             baseline=data.baseline(latent, found),
-            plugins=[_Records(data), MeshPreviews(data.train, data.valid, options["previews"], options["interpolate"])],
+            plugins=[
+                _SaveSpace(data),
+                MeshPreviews(data.train, data.valid, options["previews"], options["interpolate"]),
+            ],
         )
 
     def model_of(self, run: Run) -> nn.Module:

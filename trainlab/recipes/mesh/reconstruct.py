@@ -15,11 +15,11 @@ from typing import Any
 
 import numpy as np
 
-from ...data.shards import Shards
-from ...errors import TrainlabError, TrainlabWarning, some
+from ... import Shards, TrainlabError, TrainlabWarning
 from .data import points
 from .files import UNITS, find_meshes, metres_in, read_mesh, read_npz, topology, write_obj
 from .prepared import is_prepared
+from ...utils import format_names
 
 # %% ../../../nbs/recipes/mesh/reconstruct.ipynb #abc260b3
 def size_of(vertices: np.ndarray) -> float:
@@ -102,9 +102,11 @@ def reconstruct_files(reconstructor: Reconstructor, inputs: Sequence[Path], out:
             results[str(path)] = error
     counts = Counter(place for _, place, _ in jobs)
     if alike := [name for name, place, _ in jobs if counts[place] > 1]:
-        raise TrainlabError(f"{some(alike)} would be written under one name. Give them separate --out folders.")
+        raise TrainlabError(f"{format_names(alike)} would be written under one name. Give them separate --out folders.")
     if taken := [out / place for place in counts if os.path.lexists(out / place)]:
-        raise TrainlabError(f"Already there, and never written over: {some(taken)}. Choose another --out folder.")
+        raise TrainlabError(
+            f"Already there, and never written over: {format_names(taken)}. Choose another --out folder."
+        )
     for name, place, read in jobs:
         try:
             mesh, faces, *metres = read()

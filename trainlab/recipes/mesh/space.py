@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...errors import TrainlabError
-from ...store.files import publish
+from ... import TrainlabError
+from ...utils import write_atomic
 
 # %% ../../../nbs/recipes/mesh/space.ipynb #7570f30d
 def _mixed_rows(points: Tensor, matrix: Tensor) -> Tensor:
@@ -62,7 +62,7 @@ class Space:
         """Write it to an npz file."""
         arrays: dict[str, Any] = {"basis": self.basis, "faces": self.faces}
         arrays |= {} if self.detail is None else {"detail": self.detail}
-        publish(file, lambda out: np.savez(out, **arrays))
+        write_atomic(file, lambda out: np.savez(out, **arrays))
 
     @classmethod
     def load(cls, file: Path) -> Self:

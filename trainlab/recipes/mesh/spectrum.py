@@ -11,7 +11,7 @@ from scipy import linalg, sparse
 from scipy.sparse.csgraph import laplacian
 from scipy.sparse.linalg import eigsh
 
-from ...errors import TrainlabError
+from ... import TrainlabError
 from .cache import cached, read_entry
 from .files import topology
 

@@ -12,14 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ...errors import TrainlabError, unknown_name
-from ...loop.logs import log
-from ...loop.plugins import Plugin, Training
-from ...loop.results import Result
-from ...metrics.meshes import mesh_media
+from ... import Plugin, Result, TrainlabError, TrainState, log, mesh_media
 from .data import Coefficients
 from .pca import PCA
 from .space import Space
+from ...utils import unknown_name
 
 # %% ../../../nbs/recipes/mesh/training.ipynb #29f15635
 _SAMPLED_VERTICES = 128
@@ -89,7 +86,7 @@ class MeshPreviews(Plugin):
                 return name, item["target"] if "target" in item else dataset.space.lift(item["coefficients"])
         raise unknown_name("mesh to interpolate", name, [name for one in datasets for name in one.names[:2000]])
 
-    def on_preview(self, training: Training) -> None:
+    def on_preview(self, training: TrainState) -> None:
         assert training.writer
         model: Any = training.model
         faces = model.space.faces

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...errors import TrainlabError
+from ... import TrainlabError
 
 # %% ../../../nbs/recipes/ocr/charset.ipynb #9fc49c10
 class Charset:

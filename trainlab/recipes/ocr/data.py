@@ -22,13 +22,13 @@ from torch.nn import functional
 from torch.utils.data import Dataset
 from tqdm import tqdm
 
-from ...errors import TrainlabError, TrainlabWarning, some
+from ... import Media, TrainlabError, TrainlabWarning
+from ...options import Maybe
 from .charset import Charset
 from .images import ImageFormat
 from .labels import read_labels
 from .synthetic import synthetic_line
-from ...store.options import Maybe
-from ...store.writer import Media
+from ...utils import format_names
 
 # %% ../../../nbs/recipes/ocr/data.ipynb #732a58bf
 def _distorted(image: Tensor, strength: float) -> Tensor:
@@ -165,7 +165,7 @@ class TextData:
 
     def notes(self, limit: int = 10) -> list[str]:
         """A sentence for each reason that images were left out for, with up to `limit` names."""
-        return [f"Left out {len(names)} ({why}): {some(names, limit)}." for why, names in self.left_out.items()]
+        return [f"Left out {len(names)} ({why}): {format_names(names, limit)}." for why, names in self.left_out.items()]
 
     def _need(self, count: int, least: int, purpose: str) -> None:
         if count < least:

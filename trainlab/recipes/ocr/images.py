@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
-from ...data.images import IMAGE_SUFFIXES, open_image
-from ...errors import TrainlabError
+from ... import TrainlabError
+from ...data import IMAGE_SUFFIXES, open_image
 
 # %% ../../../nbs/recipes/ocr/images.ipynb #47ffc6b1
 _MOST_COLUMNS = 8192

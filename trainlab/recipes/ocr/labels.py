@@ -13,8 +13,9 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from ...errors import TrainlabError, some
+from ... import TrainlabError
 from .images import find_images, is_image
+from ...utils import format_names
 
 # %% ../../../nbs/recipes/ocr/labels.ipynb #e1516cff
 def _composed(text: str) -> str:
@@ -166,7 +167,9 @@ def _table_in(folder: Path) -> Path | None:
     tables = [file for file in files if file.name.lower() in ("labels.txt", "labels.csv", "labels.tsv")]
     tables = tables or [file for file in files if file.suffix.lower() in (".csv", ".tsv")]
     if len(tables) > 1:
-        raise TrainlabError(f"{folder} holds {some([one.name for one in tables])}. Give the one to use as the path.")
+        raise TrainlabError(
+            f"{folder} holds {format_names([one.name for one in tables])}. Give the one to use as the path."
+        )
     return tables[0] if tables else None
 
 

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ...errors import TrainlabError, unknown_name
-from ...loop.modes import evaluating
+from ... import TrainlabError
+from ...utils import evaluating, unknown_name
 
 # %% ../../../nbs/recipes/ocr/model.ipynb #94ba0785
 def _convolution(

@@ -15,22 +15,14 @@ import numpy as np
 import torch
 from torch import nn
 
-from ...deploy.export import can_export
-from ...deploy.runs import Export
-from ...deploy.runtime import Exported, is_export
-from ...errors import TrainlabError, TrainlabWarning, some
-from ...loop.plugins import Plugin, Training
-from ...metrics.text import CER, TextAccuracy
-from ..base import Recipe
-from ..common import COMMON_OPTIONS, group, options_of, trainer_arguments
+from ... import Export, Exported, Plugin, Recipe, Run, Trainer, TrainlabError, TrainlabWarning, TrainState
+from ...metrics import CER, TextAccuracy
+from ...options import COMMON_OPTIONS, Maybe, flat, group, options_of, trainer_arguments
 from .charset import Charset
 from .data import DATA_OPTIONS, TextData, TextLines, line_media
 from .images import ImageFormat, find_images
 from .model import TextReader
-from ...run import Run
-from ...store.files import publish
-from ...store.options import Maybe, flat
-from ...trainer.api import Trainer
+from ...utils import can_export, format_names, is_export, write_atomic
 
 # %% ../../../nbs/recipes/ocr/recipe.ipynb #c8f714fe
 def _charset_in(run: Path) -> Charset:
@@ -40,32 +32,33 @@ def _charset_in(run: Path) -> Charset:
         raise TrainlabError(f"{run / 'charset.json'} cannot be read ({error}).") from None
 
 
-class _Records(Plugin):
+class _CharsetAndPreviews(Plugin):
     def __init__(self, data: TextData, valid: TextLines, previews: int) -> None:
         self._data, self._valid = data, valid
         self._shown = np.unique(np.linspace(0, len(valid) - 1, max(previews, 0)).astype(int)).tolist()
 
-    def on_start(self, training: Training) -> None:
+    def on_start(self, training: TrainState) -> None:
         if training.writer is None:
             return
         run, symbols = training.writer.folder.path, self._data.charset.symbols
         if training.step and (run / "charset.json").exists() and (before := _charset_in(run).symbols) != symbols:
             raise TrainlabError(
-                f"{run} was trained on other symbols ({some(sorted({*before} ^ {*symbols}))} differ). "
+                f"{run} was trained on other symbols ({format_names(sorted({*before} ^ {*symbols}))} differ). "
                 "Use another run_dir; init_from= carries its weights over."
             )
-        publish(run / "charset.json", json.dumps(symbols, ensure_ascii=False).encode())
+        write_atomic(run / "charset.json", json.dumps(symbols, ensure_ascii=False).encode())
         training.say(f"The data are {self._data.source}. {len(self._valid)} are held out.")
         for note in self._data.notes(limit=10_000):
             training.writer.note(note)
 
-    def on_preview(self, training: Training) -> None:
-        for index in self._shown if training.writer else ():
-            image, label = self._valid[index].values()
-            read = self._data.charset.decode(training.model(image[None].to(training.device))[0])
-            caption = f"{'✓' if read == label else '✗'} read “{read}”, labelled “{label}”"
-            media = {"input": line_media(image, caption, prediction=read, label=label)}
-            training.writer.preview(self._valid.sample_id(index), media, fixed=["input"])  # type: ignore[union-attr]
+    def on_preview(self, training: TrainState) -> None:
+        if training.writer:
+            for index in self._shown:
+                image, label = self._valid[index].values()
+                read = self._data.charset.decode(training.model(image[None].to(training.device))[0])
+                caption = f"{'✓' if read == label else '✗'} read “{read}”, labelled “{label}”"
+                media = {"input": line_media(image, caption, prediction=read, label=label)}
+                training.writer.preview(self._valid.sample_id(index), media, fixed=["input"])
 
 # %% ../../../nbs/recipes/ocr/recipe.ipynb #3922def6
 def _image_format(options: Mapping[str, Any]) -> ImageFormat:
@@ -159,7 +152,7 @@ class OCR(Recipe):
         data = TextData(group(options, "data"), options["model.whole_word"])
         model, charset = _model(options, data.charset), data.charset
         datasets = data.datasets(model.frames)
-        plugins: list[Plugin] = [_Records(data, datasets["valid"], options["previews"])]
+        plugins: list[Plugin] = [_CharsetAndPreviews(data, datasets["valid"], options["previews"])]
         if not options["data.path"]:
             message = (
                 "There is no data.path, so this trains on synthetic lines. Their scores say nothing of real images."

@@ -9,8 +9,8 @@ import functools
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from ...data.seeds import generator_at
-from ...samples import data_samples
+from ... import data_samples
+from ...utils import generator_at
 
 # %% ../../../nbs/recipes/ocr/synthetic.ipynb #87624df2
 _CHARACTERS, _HEIGHT = "23456789abcdefghijkmnpqrstuvwxyz", 48

@@ -35,8 +35,9 @@ class BatchedSampler:
         given, in_frames = torch.tensor(primer, device=device).long()[None], len(primer) // top * top
         with torch.no_grad(), parametrize.cached():
             state = model.initial_state(1)
-            for stretch in given[:, :in_frames].split(top * _FRAMES_AT_ONCE, 1) if in_frames else ():
-                state = model.listen(stretch, state)[1]
+            if in_frames:
+                for stretch in given[:, :in_frames].split(top * _FRAMES_AT_ONCE, 1):
+                    state = model.listen(stretch, state)[1]
             track = torch.cat([state["recent"], given[:, in_frames:], given.new_zeros(1, length)], 1).repeat(count, 1)
             vectors = [vector.repeat(1, count, 1) for vector in state["tiers"]]
             self._fill(track, vectors, torch.tensor(draws, dtype=torch.float32, device=device), temperature)

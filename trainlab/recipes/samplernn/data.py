@@ -16,10 +16,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from ...audio.files import find_audio
-from ...audio.io import AudioError, audio_info, read_blocks
-from ...errors import TrainlabError, TrainlabWarning, some
+from ... import TrainlabError, TrainlabWarning
+from ...audio import AudioError, audio_info, find_audio, read_blocks
 from .model import Quantiser
+from ...utils import format_names
 
 # %% ../../../nbs/recipes/samplernn/data.ipynb #416ba96f
 _MAX_SAMPLES = 2**31
@@ -56,9 +56,9 @@ def _recordings(path: Path, sample_rate: int, normalize: bool) -> dict[str, np.n
         if normalize:
             found[name] /= max(map(peak_of, blocks)) or 1
     if not found:
-        raise TrainlabError(f"No audio could be read. {some(failures)}")
+        raise TrainlabError(f"No audio could be read. {format_names(failures)}")
     if failures:
-        warnings.warn(f"Left out {len(failures)} of {len(files)} files. {some(failures)}", TrainlabWarning, 3)
+        warnings.warn(f"Left out {len(failures)} of {len(files)} files. {format_names(failures)}", TrainlabWarning, 3)
     return found
 
 # %% ../../../nbs/recipes/samplernn/data.ipynb #6436f0e3

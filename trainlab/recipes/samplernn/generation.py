@@ -18,15 +18,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...audio.io import audio_info, read_audio, read_blocks, wav_bytes, write_audio
-from ...data.seeds import generator_at, kept_generators
-from ...errors import TrainlabError, unknown_name
+from ... import Run, TrainlabError
+from ...audio import audio_info, read_audio, read_blocks, wav_bytes, write_audio
 from .batched import BatchedSampler
 from .compiled import CompiledSampler
 from .data import peak_of
 from .model import SampleRNN
-from ...run import Run
-from ...trainer.setup import choose_device
+from ...utils import choose_device, generator_at, kept_generators, unknown_name
 
 # %% ../../../nbs/recipes/samplernn/generation.ipynb #8b671ee3
 _MAX_SAMPLES = 2**27

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils import parametrizations
 
-from ...errors import TrainlabError, unknown_name
+from ... import TrainlabError
+from ...utils import unknown_name
 
 # %% ../../../nbs/recipes/samplernn/model.ipynb #89fd26ad
 _MAX_LEVELS = 4096
@@ -121,9 +122,10 @@ class SampleRNN(nn.Module):
         gain = 16 if quantisation == "linear" else 3  # brings audio at a usual loudness near unit variance
         self.amplitudes: Tensor
         self.register_buffer("amplitudes", gain * (torch.arange(levels) / (levels // 2) - 1), persistent=False)
-        for module in list(self.modules()) if weight_norm else ():
-            if isinstance(module, nn.Linear):
-                parametrizations.weight_norm(module)
+        if weight_norm:
+            for module in list(self.modules()):
+                if isinstance(module, nn.Linear):
+                    parametrizations.weight_norm(module)
 
     def initial_state(self, count: int) -> dict[str, Any]:
         """The state of `count` sequences that have not begun: silence behind them, and each tier's learned vectors."""

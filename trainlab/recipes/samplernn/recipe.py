@@ -13,18 +13,12 @@ from typing import Any
 import pandas as pd
 from torch import nn
 
-from ...errors import TrainlabError, TrainlabWarning
-from ..base import Recipe
-from ..common import COMMON_OPTIONS, group, options_of, trainer_arguments
+from ... import EvalSet, Recipe, Run, Trainer, TrainlabError, TrainlabWarning, data_samples
+from ...options import COMMON_OPTIONS, Maybe, flat, group, options_of, trainer_arguments
 from .data import Bigram, Sequences, split_sequences
 from .generation import Sampling
 from .model import SampleRNN
 from .training import GeneratedPreviews, NLLBits, cut_windows, window_step
-from ...run import Run
-from ...samples import data_samples
-from ...store.options import Maybe, flat
-from ...trainer.api import Trainer
-from ...trainer.setup import EvalSet
 
 # %% ../../../nbs/recipes/samplernn/recipe.ipynb #9150122b
 _DEFAULTS = {

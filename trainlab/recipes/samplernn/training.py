@@ -13,13 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...loop.logs import log
-from ...loop.losses import Loss
-from ...loop.plugins import Plugin, Training
-from ...loop.results import Result
-from ...metrics.previews import audio_media
+from ... import Loss, Media, Plugin, Result, TrainState, audio_media, log
 from .generation import Sampling, Synthesiser
-from ...store.writer import Media
 
 # %% ../../../nbs/recipes/samplernn/training.ipynb #299163dd
 def cut_windows(batch: Mapping[str, Tensor], size: int) -> list[dict[str, Tensor]]:
@@ -75,7 +70,7 @@ class GeneratedPreviews(Plugin):
         sampling.length(sample_rate)  # a mistake is named before training starts
         self._primer = sampling.read_primer(sample_rate, normalize)
 
-    def on_preview(self, training: Training) -> None:
+    def on_preview(self, training: TrainState) -> None:
         if training.writer is None:
             return
         model: Any = training.model

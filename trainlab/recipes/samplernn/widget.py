@@ -9,12 +9,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ...audio.files import find_audio
-from ...audio.io import wav_bytes
-from ...errors import TrainlabError
+from ... import Run, TrainlabError, data_samples
+from ...audio import find_audio, wav_bytes
 from .generation import Sampling, Synthesiser
-from ...run import Run
-from ...samples import data_samples
 
 # %% ../../../nbs/recipes/samplernn/widget.ipynb #fd653e5e
 def _primers(path: Path) -> dict[str, Path]:

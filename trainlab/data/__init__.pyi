@@ -1,0 +1,6 @@
+from .batches import collate as collate
+from .images import IMAGE_SUFFIXES as IMAGE_SUFFIXES
+from .images import open_image as open_image
+from .pairs import held_out as held_out
+from .shard_pairs import ShardedPairs as ShardedPairs
+from .shard_pairs import shards_by_role as shards_by_role
