@@ -41,7 +41,7 @@ class Origin:
     def __str__(self) -> str:
         if (
             self.operation in ("foreach_norm", "linalg_vector_norm")
-            and self.line.startswith("step.py")
+            and self.line.startswith("measures.py")
             and not self.came_in
         ):
             return "its norm, which overflowed"

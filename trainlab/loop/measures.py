@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.utils import get_total_norm
 
 from ..data.batches import Batch
 from .logs import Logged
@@ -72,11 +73,7 @@ def spread_of(output: Any, target: Any) -> Spread:
 # %% ../../nbs/loop/measures.ipynb #7e81d36c
 def total_norm(gradients: Sequence[Tensor]) -> Tensor:
     """The norm of all `gradients` together, on the first one's device."""
-    plain = all(one.is_cpu and one.dtype is torch.float32 and not one.is_sparse for one in gradients)
-    if plain and sum(map(Tensor.numel, gradients)) <= 2**20:
-        joined = torch.cat([one.reshape(-1) for one in gradients])
-        return joined.dot(joined).sqrt_()
-    return torch.nn.utils.get_total_norm([one.coalesce().values() if one.is_sparse else one for one in gradients])
+    return get_total_norm([one.coalesce().values() if one.is_sparse else one for one in gradients])
 
 # %% ../../nbs/loop/measures.ipynb #b6be61dc
 class Tally(NamedTuple):

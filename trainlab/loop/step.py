@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import clip_grad_value_, clip_grads_with_norm_
 from torch.optim import Optimizer
 
 from ..data.batches import Batch, cloned, detached, to_device
@@ -47,10 +48,14 @@ class Phase:
     samples: list[tuple[Batch, list[float]]] = field(default_factory=list)  # the batches with a loss for each sample
 
     @property
+    def parameters(self) -> list[Tensor]:
+        """The parameters of its optimizers."""
+        return [weight for one in self.optimizers for group in one.param_groups for weight in group["params"]]
+
+    @property
     def gradients(self) -> list[Tensor]:
-        """The gradients of its optimizers' parameters."""
-        groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
-        return [weight.grad for group in groups for weight in group["params"] if weight.grad is not None]
+        """The gradients of those that have one."""
+        return [weight.grad for weight in self.parameters if weight.grad is not None]
 
     @property
     def finite(self) -> bool:
@@ -222,11 +227,11 @@ class TrainStep:
     def _commit(self, phase: Phase, limit: float | None) -> None:
         self.commits += 1
         limit = min(self.clip_norm or math.inf, math.inf if limit is None else limit)
-        if phase.grad_norm > limit:
-            phase.scale_gradients(limit / (phase.grad_norm + 1e-6))
+        if phase.grad_norm + 1e-6 > limit:  # below that, torch multiplies by one
+            norm = torch.tensor(phase.grad_norm, dtype=phase.gradients[0].dtype.to_real())
+            clip_grads_with_norm_(phase.parameters, limit, norm)
         if self.clip_value is not None:
-            for gradient in phase.gradients:
-                gradient.clamp_(-self.clip_value, self.clip_value)
+            clip_grad_value_(phase.parameters, self.clip_value)
         for optimizer in phase.optimizers:
             optimizer.step()
         self.timer.lap("optimizer")
