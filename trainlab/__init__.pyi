@@ -4,8 +4,10 @@ from . import metrics as metrics
 from . import options as options
 from . import utils as utils
 from .config import EvalSet as EvalSet
-from .data.batches import pad_collate as pad_collate
 from .data.mixing import MixedAudio as MixedAudio
+from .data.padding import lengths_of as lengths_of
+from .data.padding import mask_of as mask_of
+from .data.padding import pad_collate as pad_collate
 from .data.pairs import PairedAudio as PairedAudio
 from .data.shard_writer import write_shards as write_shards
 from .data.shards import Shards as Shards
@@ -23,6 +25,7 @@ from .hunt.policies import Guard as Guard
 from .hunt.watched import WatchedLoss as WatchedLoss
 from .loop.distributed import rank as rank
 from .loop.goals import Goal as Goal
+from .loop.logs import current_step as current_step
 from .loop.logs import log as log
 from .loop.losses import Loss as Loss
 from .loop.losses import per_sample as per_sample

@@ -26,6 +26,7 @@ from .loop.distributed import launched
 from .loop.goals import Goal
 from .loop.plugins import Plugin
 from .loop.precision import PRECISIONS
+from .loop.step import Clip
 from .loop.triggers import Every, as_triggers
 from .store.options import Maybe, flat
 
@@ -137,7 +138,11 @@ def _changes(name: str, value: Any) -> Any:
     return names
 
 
-_clip = _must_be("above zero, or None for no clipping", lambda value: value > 0)
+def _above_zero(value: Any) -> bool:
+    return all(one is None or one > 0 for one in (value.values() if isinstance(value, Mapping) else [value]))
+
+
+_clip = _must_be("above zero, or None for no clipping", _above_zero)
 _decay = _must_be("a decay between 0 and 1, such as 0.999", lambda value: 0 < value < 1)
 
 # %% ../nbs/config.ipynb #be2565ef
@@ -190,6 +195,12 @@ class TrainerConfig:
     collate_fn: Callable[[list[Any]], Any] | None = _data(
         None, "Makes a batch of a list of samples, as tl.pad_collate does.", _UNRECORDED
     )
+    valid_collate_fn: Callable[[list[Any]], Any] | None = _data(
+        None, "The collate function for validation, tests and predictions. By default the training set's.", _UNRECORDED
+    )
+    count_samples: Callable[[Any], int] | None = _data(
+        None, "Gives the number of samples in a batch that comes ready-made from a stream.", _UNRECORDED
+    )
     shuffle: bool = _data(True, "Whether each epoch has its own random order.")
     sample_weights: Sequence[float] | None = _data(
         None, "Draw samples with replacement, in proportion to these.", record=_checksum
@@ -202,8 +213,13 @@ class TrainerConfig:
         None, "Names of samples to leave out, or a file that lists them.", record=_names_checksum, recipes=Maybe(str)
     )
 
-    seed: int = _step(
-        0, "Fixes the order of samples, augmentation and dropout.", _REFUSED, check=_whole(0), record=int, recipes=True
+    seed: int | None = _step(
+        None,
+        "Fixes the order of samples, augmentation and dropout. By default the one given to torch or the loader, or 0.",
+        _REFUSED,
+        check=_whole(0),
+        record=lambda seed: seed,
+        recipes=Maybe(int, 0),
     )
     train_step: Callable[..., Any] | None = _step(
         None, "A function of (model, batch) that gives a loss, or yields (optimizer, loss).", _COMPARED
@@ -213,8 +229,12 @@ class TrainerConfig:
         None, "Cuts a batch into steps. Step functions then also get a dict to carry state in.", _UNRECORDED
     )
     scheduler: Any = _step(None, "One of torch's, stepped after every step; a tl.Schedule; or a list.", _COMPARED)
-    clip_norm: float | None = _step(None, "The largest norm of the gradients.", check=_clip, recipes=Maybe(float))
-    clip_value: float | None = _step(None, "The largest size of any one gradient.", check=_clip)
+    clip_norm: Clip = _step(
+        None, "The largest norm of the gradients, or a dict of those by optimizer.", check=_clip, recipes=Maybe(float)
+    )
+    clip_value: Clip = _step(
+        None, "The largest size of any one gradient, or a dict of those by optimizer.", check=_clip
+    )
     ema: float | None = _step(
         None,
         "The decay of a running average of the weights, which is what is validated.",
@@ -299,6 +319,11 @@ class TrainerConfig:
         for name, (default, option) in OPTIONS.items():
             if option.check and not (getattr(self, name) is None and default is None):
                 setattr(self, name, option.check(name, getattr(self, name)))
+        for clip in (self.clip_norm, self.clip_value):
+            if isinstance(clip, Mapping) and (
+                unknown := clip.keys() - (known := named_optimizers(self.optimizer)).keys()
+            ):
+                raise unknown_name("optimizer to clip", str(unknown.pop()), known)
         if self.deterministic and self.benchmark:
             raise TrainlabError("Benchmarked kernels differ from run to run. Choose deterministic or benchmark.")
 

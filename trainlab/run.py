@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
 import pandas as pd
-import yaml
 
-from .errors import TrainlabError, TrainlabWarning
+from .errors import TrainlabError, TrainlabWarning, format_names, unknown_name
 from .hunt.incidents import Incident, incident_table, read_incident
 from .store import inbox, queries
 from .store.checkpoints import load_into
@@ -55,6 +55,15 @@ class Run:
         table = _table(queries.scalars(self.folder.history, line, names), "step epoch branch name value seconds")
         return table.astype({"value": float}).drop(columns=[] if seconds else "seconds")
 
+    def matrix(self, name: str, step: int | None = None) -> np.ndarray:
+        """A score that is a matrix, such as a confusion matrix, at a step or else at its latest."""
+        history = self.folder.history
+        if name not in (known := queries.matrices(history, line := history.lineage())):
+            raise unknown_name("matrix", name, known)
+        if step is not None and step not in known[name]:
+            raise TrainlabError(f"{name} has no value at step {step}. It has at {format_names(known[name], 12)}.")
+        return np.array(queries.matrix(history, line, name, known[name][-1] if step is None else step))
+
     def sample_losses(self, step: int | None = None) -> pd.DataFrame:
         """Each sample's loss each time that it was trained on or validated: step, epoch, set, index, sample, value."""
         return sample_table(self.folder.history, self.folder.history.lineage(), step)
@@ -84,10 +93,7 @@ class Run:
     @property
     def options(self) -> dict[str, Any]:
         """The resolved options: the Trainer's under "trainer", and the recipe's or the user's under "config"."""
-        try:
-            return yaml.safe_load((self.path / "options.yaml").read_bytes())
-        except (OSError, yaml.YAMLError) as error:
-            raise TrainlabError(f"Cannot read {self.path / 'options.yaml'}: {error}") from None
+        return self.folder.options()
 
     @property
     def monitor(self) -> str | None:

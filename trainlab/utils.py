@@ -14,7 +14,7 @@ from .deploy.runtime import is_export as is_export
 from .errors import format_names as format_names
 from .errors import require as require
 from .errors import unknown_name as unknown_name
-from .loop.modes import evaluating as evaluating
+from .loop.inventory import evaluating as evaluating
 from .recipe_kit.user_files import load_from_file as load_from_file
 from .store.files import write_atomic as write_atomic
 

@@ -4,6 +4,7 @@
 __all__ = ['torch_threads', 'tell_epoch', 'seed_collate', 'collated', 'plain_tensors', 'Loader']
 
 # %% ../../nbs/data/loading.ipynb #73c8f4f5
+import functools
 import itertools
 import multiprocessing.connection
 import signal
@@ -12,19 +13,21 @@ import traceback
 import warnings
 from array import array
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
 from .batches import Batch, Failure, Loaded, collate, sample_name
-from .order import Cursor, Order, Request, SamplerOrder
+from .order import Cursor, Order, Request, SamplerOrder, length_of
+from .padding import settle_axes
 from .seeds import seed_at
 from .shares import WHOLE, Share
 from ..errors import TrainlabError, TrainlabWarning, format_names
-from ..torch_internals import end_workers, stop_watching_workers, worker_processes
+from ..torch_internals import end_workers, show_dataset_to_worker, stop_watching_workers, worker_processes
 
 # %% ../../nbs/data/loading.ipynb #4d84c4ad
 @contextmanager
@@ -70,7 +73,7 @@ def plain_tensors(dataset: Any) -> tuple[tuple[torch.Tensor, ...], torch.Tensor 
 
 # %% ../../nbs/data/loading.ipynb #fc4e1d26
 class Loader:
-    """Loads the requests of an `order` from a dataset that can be indexed."""
+    """Loads the requests of an `order` from a dataset that can be indexed, with workers `like` a loader's."""
 
     def __init__(
         self,
@@ -80,11 +83,11 @@ class Loader:
         collate_fn: Callable[[list[Any]], Any] | None = None,
         seed: int = 0,
         workers: int = 0,
-        worker_init_fn: Callable[[int], None] | None = None,
+        like: DataLoader[Any] | None = None,
         pinned: bool = False,
     ) -> None:
         self.dataset, self.order, self.collate_fn, self.seed = dataset, order, collate_fn, seed
-        self.workers, self.worker_init_fn, self.pinned = workers, worker_init_fn, pinned
+        self.workers, self.like, self.pinned = workers, like, pinned
         self.steps_per_epoch: int | None = order.steps_per_epoch
         self._plain = plain_tensors(dataset) if collate_fn is None else None
 
@@ -131,28 +134,67 @@ class Loader:
             names.append(sample_name(self.dataset, index, item))
         if items:
             seed_collate(self.seed, loaded.request, part, rank)
-            loaded.batches.append(Batch(collated(self.collate_fn, items, names), indexes, part, names, rank))
+            loaded.batches.append(batch := Batch(collated(self.collate_fn, items, names), indexes, part, names, rank))
+            if self.collate_fn is not None:
+                settle_axes(batch.data, like=lambda: self.varied_batch)
+
+    @functools.cached_property
+    def varied_batch(self) -> Any:
+        """A batch of samples from all over the dataset, or None if they cannot be had."""
+        try:
+            indexes = sorted({*np.linspace(0, len(self.dataset) - 1, 8).astype(int).tolist()})
+            return collated(self.collate_fn, [*map(self.item, indexes)], [])
+        except Exception:  # training will name the sample
+            return None
+
+    def requests(self, epoch: int, offset: int = 0) -> Iterator[Request]:
+        """What is left of an epoch, of the dataset as it is now and as `set_epoch` makes it."""
+        tell_epoch(self.dataset, epoch)
+        if isinstance(self.order, Order):
+            self.order.resize(len(self.dataset))
+        if self._plain:
+            self._plain = plain_tensors(self.dataset)
+        return self.order.requests(epoch, offset)
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a checkpoint keeps of the loading."""
+        return {
+            "size": len(self.dataset),
+            "generators": self.order.own.states if isinstance(self.order, SamplerOrder) else None,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go back to what `state_dict` gave, which is empty for a run of trainlab 0.1."""
+        if isinstance(self.order, SamplerOrder):
+            self.order.own.load(state.get("generators"))
 
     def stream(self, cursor: Cursor, epochs: int | None = None, share: Share = WHOLE) -> Generator[Loaded, None, None]:
         """Everything from `cursor` on, for `epochs` epochs or for ever. Closing it ends its workers."""
-        numbers = itertools.islice(itertools.count(cursor.epoch), epochs)
-        requests = itertools.chain.from_iterable(
-            self.order.requests(epoch, cursor.offset if epoch == cursor.epoch else 0) for epoch in numbers
-        )
-        if self.workers and not self._plain:
-            yield from _in_workers(self, iter(share.requests(requests)), share)
-        else:
-            yield from (self.load(request, None, share) for request in share.requests(requests))
+        with closing(_Workers(self, share)) as workers:
+            before = None
+            for epoch in itertools.islice(itertools.count(cursor.epoch), epochs):
+                unchanged = workers.persistent and before == _attributes(self.dataset)
+                requests = iter(share.requests(self.requests(epoch, cursor.offset if epoch == cursor.epoch else 0)))
+                if self.workers and not self._plain:
+                    before = _attributes(self.dataset) if workers.persistent else None
+                    yield from workers.answers(requests, unchanged)
+                else:
+                    yield from (self.load(request, None, share) for request in requests)
 
 # %% ../../nbs/data/loading.ipynb #9a9ae516
 class _RequestDataset(Dataset):
     def __init__(self, loader: Loader, share: Share) -> None:
-        self.loader, self.share = loader, share
+        self.init_fn = loader.like.worker_init_fn if loader.like else None
+        self.loader, self.share = (
+            Loader(loader.dataset, Order(1, 1), collate_fn=loader.collate_fn, seed=loader.seed),
+            share,
+        )
 
     def start(self, number: int) -> None:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
-        if self.loader.worker_init_fn:
-            self.loader.worker_init_fn(number)
+        show_dataset_to_worker(self.loader.dataset)
+        if self.init_fn:
+            self.init_fn(number)
 
     def __getitem__(self, request: Request) -> Loaded | TrainlabError:
         try:
@@ -161,52 +203,85 @@ class _RequestDataset(Dataset):
             return error
 
 
-def _started(worker: _RequestDataset, requests: Iterable[Request]) -> Any:
-    answers: Any = iter(
-        DataLoader(
-            worker,
-            batch_size=None,
-            sampler=requests,
-            num_workers=worker.loader.workers,
-            pin_memory=worker.loader.pinned,
-            worker_init_fn=worker.start,
-            multiprocessing_context="fork" if sys.platform == "linux" else None,
-            generator=torch.Generator(),
-        )
-    )
-    stop_watching_workers(answers)
-    return answers
+class _Asked:
+    """A sampler of the requests that are owed, and then of those that are still to come."""
 
-# %% ../../nbs/data/loading.ipynb #10863142
-def _in_workers(loader: Loader, requests: Iterator[Request], share: Share) -> Iterator[Loaded]:
-    owed, deaths = deque[Request](), 0
+    def __init__(self) -> None:
+        self.owed: deque[Request] = deque()
+        self.coming: Iterator[Request] = iter(())
 
-    def asked() -> Iterator[Request]:
-        yield from list(owed)
-        for request in requests:
-            owed.append(request)
+    def __iter__(self) -> Iterator[Request]:
+        yield from list(self.owed)
+        for request in self.coming:
+            self.owed.append(request)
             yield request
 
-    while True:
-        answers = _started(_RequestDataset(loader, share), asked())
-        try:
-            for answer in answers:
-                if isinstance(answer, TrainlabError):
-                    raise answer
-                owed.popleft()
-                deaths = 0
-                yield answer
-            return
-        except (RuntimeError, OSError, EOFError):
-            if not multiprocessing.connection.wait([process.sentinel for process in worker_processes(answers)], 0.5):
-                raise
-        finally:
-            end_workers(answers)
-        if (deaths := deaths + 1) == 3:
-            names = [sample_name(loader.dataset, index) for part in owed[0].parts for index in part]
-            raise TrainlabError(
-                f"A loader worker died three times before the batch of {format_names(names, 64)} was ready. "
-                "It may have run out of memory, or crashed on a sample of this batch or the next few. "
-                "Try num_workers=0 to see which."
+# %% ../../nbs/data/loading.ipynb #48b52596
+def _attributes(thing: Any, depth: int = 3) -> list[Any]:
+    """Enough of what an object holds to show an assignment to it, or to an object of its own."""
+    if isinstance(thing, bool | int | float | str | None):
+        return [thing]
+    inner = list(getattr(thing, "__dict__", {}).values()) if depth else []
+    return [id(thing), length_of(thing), *(_attributes(one, depth - 1) for one in inner)]
+
+
+class _Workers:
+    def __init__(self, loader: Loader, share: Share) -> None:
+        self.loader, self.share, self.asked = loader, share, _Asked()
+        self.persistent = bool(loader.like and loader.like.persistent_workers)
+        self._torch_loader: DataLoader[Any] | None = None
+        self._running: Any = None
+
+    def _start(self) -> Any:
+        like = self.loader.like
+        if self._torch_loader is None:
+            context = like.multiprocessing_context if like else None
+            self._torch_loader = DataLoader(
+                dataset := _RequestDataset(self.loader, self.share),
+                batch_size=None,
+                sampler=self.asked,
+                num_workers=self.loader.workers,
+                pin_memory=self.loader.pinned,
+                worker_init_fn=dataset.start,
+                multiprocessing_context=context or ("fork" if sys.platform == "linux" else None),
+                generator=torch.Generator(),
+                prefetch_factor=like.prefetch_factor if like else None,
+                timeout=like.timeout if like else 0,
+                persistent_workers=self.persistent,
             )
-        warnings.warn("A loader worker died, and was replaced. No sample was lost.", TrainlabWarning, stacklevel=1)
+        self._running = iter(self._torch_loader)
+        stop_watching_workers(self._running)
+        return self._running
+
+    def close(self) -> None:
+        if self._running is not None:
+            end_workers(self._running)
+        self._running = self._torch_loader = None
+
+    def answers(self, requests: Iterator[Request], unchanged: bool) -> Iterator[Loaded]:
+        """What is loaded for one epoch's requests, of a dataset that may be `unchanged` since the last."""
+        if not (self.persistent and unchanged):
+            self.close()
+        self.asked.coming, deaths = requests, 0
+        while True:
+            try:
+                for answer in self._start():
+                    if isinstance(answer, TrainlabError):
+                        raise answer
+                    self.asked.owed.popleft()
+                    deaths = 0
+                    yield answer
+                return
+            except (RuntimeError, OSError, EOFError):
+                processes = worker_processes(self._running) if self._running is not None else []
+                if not multiprocessing.connection.wait([process.sentinel for process in processes], 0.5):
+                    raise
+            self.close()
+            if (deaths := deaths + 1) == 3:
+                names = [sample_name(self.loader.dataset, index) for part in self.asked.owed[0].parts for index in part]
+                raise TrainlabError(
+                    f"A loader worker died three times before the batch of {format_names(names, 64)} was ready. "
+                    "It may have run out of memory, or crashed on a sample of this batch or the next few. "
+                    "Try num_workers=0 to see which."
+                )
+            warnings.warn("A loader worker died, and was replaced. No sample was lost.", TrainlabWarning, stacklevel=1)

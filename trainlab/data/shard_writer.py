@@ -20,10 +20,11 @@ import torch
 from PIL import Image
 
 from ..audio.io import audio_bytes
-from .batches import map_leaves, own_name
+from .batches import own_name
 from .fields import INTEGERS, JSONS, MOST_BYTES, PICKLES, TORCH
 from .images import IMAGE_SUFFIXES
 from .sources import indexed
+from .structure import map_leaves
 from .tars import SHARD_SUFFIXES, shards_in, split_member
 from ..errors import TrainlabError, format_names
 

@@ -4,48 +4,56 @@
 __all__ = ['Deferred', 'DeferringStream', 'Stream']
 
 # %% ../../nbs/data/streams.ipynb #68788f3f
+import copy
+import functools
 import itertools
 import traceback
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence, Sized
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_convert
 
-from .batches import Batch, Failure, Loaded, map_leaves, sample_name
+from .batches import Batch, Failure, Loaded, sample_name
 from .loading import collated, seed_collate, tell_epoch, torch_threads
-from .order import Cursor, Request
+from .order import Cursor, OwnGenerators, Request, generators_of, length_of, samplers_of
+from .padding import settle_axes
 from .seeds import seed_at
 from .shares import WHOLE, Share
+from .structure import count_samples, leaves_of, select_rows
 from ..errors import TrainlabError
 
-# %% ../../nbs/data/streams.ipynb #c45e40f5
+# %% ../../nbs/data/streams.ipynb #c9c30a13
 @dataclass(frozen=True)
 class _Read(Request):
     held: list[Any] = field(default_factory=list)  # for each part: its items, or the batch as it came
 
 
-def _lengths_in(data: Any) -> list[int]:
-    leaves: list[Any] = []
-    map_leaves(leaves.append, data)
-    return [len(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.ndim]
+def _first_axes(data: Any) -> list[int]:
+    return [len(leaf) for leaf in leaves_of(data) if isinstance(leaf, torch.Tensor) and leaf.ndim]
 
 
-def _rows_in(data: Any) -> int:
-    return next(iter(_lengths_in(data)), 1)
+def _first_tensors_length(data: Any) -> int:
+    """How trainlab 0.1 counted a ready-made batch, and so how the cursors of its runs count."""
+    if isinstance(data, Mapping | tuple | list) and not hasattr(data, "to"):
+        children = data.values() if isinstance(data, Mapping) else data
+        return next(filter(None, map(_first_tensors_length, children)), 0)
+    return len(data) if isinstance(data, torch.Tensor) and data.ndim else 0
 
 
-def _keep_rows(data: Any, rows: list[int], size: int) -> Any:
-    if isinstance(data, torch.Tensor):
-        return data[rows] if data.ndim and len(data) == size else data
-    if isinstance(data, Mapping):
-        return {key: _keep_rows(value, rows, size) for key, value in data.items()}
-    if not isinstance(data, tuple | list):
-        return data
-    if all(isinstance(value, str) for value in data):
-        return [data[row] for row in rows]
-    return [_keep_rows(value, rows, size) for value in data]
+def _collate_and_count(collate_fn: Callable[[list[Any]], Any], items: list[Any]) -> Batch:
+    return Batch(collate_fn(items), list(range(len(items))))
+
+
+def _counting(dataset: Any) -> Any:
+    """A plain `DataLoader` that collates, as a copy that also says how many samples each batch has."""
+    if type(dataset) is not DataLoader or dataset.batch_sampler is None:
+        return dataset
+    loader = copy.copy(dataset)
+    loader.collate_fn = functools.partial(_collate_and_count, dataset.collate_fn)
+    return loader
 
 # %% ../../nbs/data/streams.ipynb #a8be64b4
 class Deferred(NamedTuple):
@@ -73,7 +81,7 @@ def _name_of(position: int, item: Any) -> str:
 
 # %% ../../nbs/data/streams.ipynb #af153109
 class Stream:
-    """Loads any iterable: of samples or, when `batch_size` is None, of batches."""
+    """Loads any iterable: of samples or, when `batch_size` is None, of batches, whose samples `count` may count."""
 
     def __init__(
         self,
@@ -84,17 +92,46 @@ class Stream:
         drop_last: bool = False,
         collate_fn: Callable[[list[Any]], Any] | None = None,
         seed: int = 0,
+        count: Callable[[Any], int] | None = None,
     ) -> None:
         self.dataset, self.batch_size, self.accumulate = dataset, batch_size, accumulate
         self.drop_last, self.collate_fn, self.seed = drop_last, collate_fn, seed
         self.steps_per_epoch: int | None = None
-        if isinstance(dataset.dataset if isinstance(dataset, DataLoader) else dataset, Sized):
-            whole, rest = divmod(len(dataset), (batch_size or 1) * accumulate)
+        if (length := length_of(dataset)) is not None:
+            whole, rest = divmod(length, (batch_size or 1) * accumulate)
             self.steps_per_epoch = whole + bool(rest and not drop_last)
+        self.count, self.own, self._loader = count, OwnGenerators(generators_of(dataset)), _counting(dataset)
+        self._counts_first_tensor = False
+        self._ragged: Any = None  # the latest batch, which may show a padded tensor's time axis
+
+    @property
+    def counts_samples(self) -> bool:
+        """Whether it knows how many samples each batch has, without working that out."""
+        return self.batch_size is not None or self.count is not None or self._loader is not self.dataset
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a checkpoint keeps of the loading."""
+        return {"generators": self.own.states, "counts_first_tensor": self._counts_first_tensor}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go back to what `state_dict` gave, which is empty for a run of trainlab 0.1."""
+        if states := state.get("generators"):
+            self.own.load(states)
+        self._counts_first_tensor = state.get("counts_first_tensor", not state)
+
+    def _ready(self, element: Any) -> Batch:
+        """A ready-made batch, with its number of samples."""
+        batch = element if isinstance(element, Batch) else Batch(element, [], counted=self.count is not None)
+        if self._counts_first_tensor:
+            batch.indexes = list(range(_first_tensors_length(batch.data) or 1))
+        elif not batch.indexes:
+            batch.indexes = list(range((self.count or count_samples)(batch.data)))
+        return batch
 
     def _elements(self) -> Iterator[Any]:
         if self.batch_size is None:  # webdataset's batches hold NumPy arrays
-            return iter(self.dataset) if isinstance(self.dataset, DataLoader) else map(default_convert, self.dataset)
+            plain = isinstance(self.dataset, DataLoader)
+            return map(self._ready, iter(self._loader) if plain else map(default_convert, self.dataset))
         defers = getattr(type(self.dataset), "__iter__", None) is DeferringStream.__iter__
         return self.dataset.deferred() if defers else iter(self.dataset)
 
@@ -116,6 +153,8 @@ class Stream:
 
     def _read(self, epoch: int) -> Iterator[list[Any]]:
         tell_epoch(getattr(self.dataset, "dataset", self.dataset), epoch)
+        for sampler in samplers_of(self.dataset, getattr(self.dataset, "dataset", None)):
+            tell_epoch(sampler, epoch)
         seed_at(self.seed, "stream", epoch)
         elements, wanted = self._elements(), (self.batch_size or 1) * self.accumulate
         for position in itertools.count(0, wanted):
@@ -129,10 +168,16 @@ class Stream:
             size = self.batch_size
             yield taken if size is None else [taken[at : at + size] for at in range(0, len(taken), size)]
 
+    def _read_with_generators(self, epoch: int) -> Iterator[list[Any]]:
+        for earlier in range(self.own.latest_known(epoch), epoch):
+            deque(self._read_with_generators(earlier), maxlen=0)
+        with self.own.at(epoch):
+            yield from self._read(epoch)
+
     def _requests(self, epoch: int) -> Iterator[_Read]:
         offset = 0
-        for held, following in itertools.pairwise(itertools.chain(self._read(epoch), [[]])):
-            sizes = [_rows_in(part) if self.batch_size is None else len(part) for part in held]
+        for held, following in itertools.pairwise(itertools.chain(self._read_with_generators(epoch), [[]])):
+            sizes = [len(part.indexes if self.batch_size is None else part) for part in held]
             edges = list(itertools.accumulate(sizes, initial=offset))
             parts = [list(range(start, stop)) for start, stop in itertools.pairwise(edges)]
             yield _Read(epoch, offset, parts, not following, held=held)
@@ -144,14 +189,15 @@ class Stream:
         loaded = Loaded(request, [], rows=rows)
         for part, rank, own in share.split(request, rows):
             positions, held, chosen = request.parts[part], request.held[part], list(own)
-            kept = [positions[row] for row in chosen]
+            kept, counted = [positions[row] for row in chosen], True
             if self.batch_size is None:
-                if share.ranks > 1 and not share.in_turns and len({*_lengths_in(held)}) != 1:
+                held, counted = held.data, held.counted
+                if share.ranks > 1 and not share.in_turns and {*_first_axes(held)} != {len(positions)}:
                     raise TrainlabError(
                         "The ranks share a stream's batch by its rows, and this one is not tensors with a row for each "
                         "sample. Pass the stream of samples, with batch_size and collate_fn."
                     )
-                data = held if kept == positions else _keep_rows(held, chosen, len(positions))
+                data = held if kept == positions else select_rows(held, chosen, len(positions))
                 names = [*map(str, data.get("path", data.get("__key__", [])))] if isinstance(data, Mapping) else []
             else:
                 if not (made := list(self._items(loaded, [(positions[row], held[row]) for row in chosen]))):
@@ -159,7 +205,10 @@ class Stream:
                 kept, names, items = map(list, zip(*made, strict=True))
                 seed_collate(self.seed, request, part, rank)
                 data = collated(self.collate_fn, items, names)
-            loaded.batches.append(Batch(data, kept, part, names, rank))
+            if self.collate_fn is not None or self.batch_size is None:
+                settle_axes(data, like=lambda: self._ragged)
+                self._ragged = data
+            loaded.batches.append(Batch(data, kept, part, names, rank, counted))
         return loaded
 
     def stream(self, cursor: Cursor, epochs: int | None = None, share: Share = WHOLE) -> Generator[Loaded, None, None]:

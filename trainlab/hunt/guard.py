@@ -8,8 +8,9 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..data.batches import Failure, Loaded, tensors_in
+from ..data.batches import Failure, Loaded
 from ..data.loading import Loader
+from ..data.structure import tensors_in
 from ..errors import TrainlabError, format_names
 from .diagnosis import DATA, MODEL, NOT_REPRODUCIBLE, Diagnosis, Symptom, diagnose, unsound_inputs
 from .health import Health, Sign
@@ -125,13 +126,21 @@ class GuardPlugin(Plugin):
 
     def check(self, attempt: Attempt, phase: Phase) -> float | None:
         """Raise `Unsound` for a phase that must be looked into. Otherwise give the norm to clip it to, if any."""
-        if phase.index in attempt.accepted and phase.finite:
-            return attempt.accepted[phase.index]
-        if (sign := sign_of(phase, self.health)) is None:
+        if (phase.index in attempt.accepted and phase.finite) or (sign := sign_of(phase, self.health)) is None:
             return None
         if "spike" in sign.kind and self.guard.on_spike == "record" and not self.budget.spend(attempt.state.step):
             return None
-        raise Unsound(phase, sign)
+        policy = self.guard.on_divergence if sign.lasting else self.guard.on_spike
+        if not (phase.finite and policy in ("record", "clip")):
+            raise Unsound(phase, sign)
+        attempt.to_review.append((phase, sign, policy, attempt.remember(phase)))
+        return 2 * self.health.of(phase).gradient.level if policy == "clip" else None
+
+    def review(self, attempt: Attempt) -> None:
+        """Diagnose the spikes that were only to be recorded or clipped, now that their step has been taken."""
+        for phase, sign, policy, as_it_was in attempt.to_review:
+            with as_it_was():
+                self._respond(attempt, self._look_into(attempt, phase, sign), policy)
 
     def after_failure(self, attempt: Attempt, error: Exception) -> Decision:
         """Find the cause of `error`, record it, and say what follows."""
@@ -168,21 +177,24 @@ class GuardPlugin(Plugin):
             policy = "raise"  # nothing has ever loaded, so this is a bug in the dataset
         return self._respond(attempt, _load_finding(again, batches.whole(), DATA), policy)
 
-    def _after_unsound(self, attempt: Attempt, phase: Phase, sign: Sign) -> Decision:
+    def _look_into(self, attempt: Attempt, phase: Phase, sign: Sign) -> Finding:
         data = [batch.data for batch in attempt.batches.current.batches]
         if any(attempt.state.dist.exchange("a rejected step", any(map(was_written, tensors_in(data))))):
             attempt.batches.reload()  # the step function has written into its batch
         finding = self._diagnose(Replayer(attempt, phase.index), sign)
-        stats, policy = self.health.of(phase), choose_policy(self.guard, sign, finding.diagnosis)
         if sign.lasting:
-            stats.looked_into()
+            self.health.of(phase).looked_into()
         elif sign.symptom.finite:
             self.budget.after_spike(attempt.state.step, finding.diagnosis)
-        decision = self._respond(attempt, finding, policy)
+        return finding
+
+    def _after_unsound(self, attempt: Attempt, phase: Phase, sign: Sign) -> Decision:
+        finding = self._look_into(attempt, phase, sign)
+        decision = self._respond(attempt, finding, choose_policy(self.guard, sign, finding.diagnosis))
         if sign.symptom.finite:
-            attempt.accepted[phase.index] = 2 * stats.gradient.level if policy == "clip" else None
+            attempt.accepted.add(phase.index)
             if decision == "skip":
-                stats.add(phase)  # or a new level would be skipped for ever
+                self.health.of(phase).add(phase)  # or a new level would be skipped for ever
         return decision
 
     def _after_exception(self, attempt: Attempt, error: Exception) -> Decision:
@@ -220,8 +232,8 @@ class GuardPlugin(Plugin):
             if finding.traceback:
                 error.add_note(finding.traceback)
             raise error from None
-        if policy in _TAKEN_AGAIN:
-            self.log.record(attempt, finding, *_TAKEN_AGAIN[policy])
+        if policy in _KEEPING_ALL:
+            self.log.record(attempt, finding, *_KEEPING_ALL[policy])
             return "redo"
         return self._drop(attempt, finding, policy)
 
@@ -285,7 +297,7 @@ class GuardPlugin(Plugin):
         self.budget = SpikeBudget(**{key: state[key] for key in ("budget_from", "quiet_until") if key in state})
 
 
-_TAKEN_AGAIN = {  # for the policies that keep every sample: the action, and the sentence that says so
+_KEEPING_ALL = {  # for the policies that keep every sample: the action, and the sentence that says so
     "record": ("recorded", "The step was taken as it was."),
     "clip": ("clipped", "Its gradient was clipped."),
     "redo": ("redone", "The step was redone."),

@@ -14,13 +14,11 @@ from typing import Any
 from ..errors import TrainlabError
 from .detectors import Collapse, Divergence, SpikeDetector
 from .diagnosis import Symptom
-from .replay import with_weights
 from ..loop.measures import spread_of
 from ..loop.plugins import Plugin, TrainState
 from ..loop.step import Phase, Step
 from ..loop.triggers import Every, Interval, as_triggers, steps
 from ..store.checkpoints import Checkpoint, read_checkpoint
-from ..store.state import from_checkpoint
 
 # %% ../../nbs/hunt/health.ipynb #7e97abe3
 @dataclass
@@ -182,7 +180,7 @@ class Health(Plugin):
         if found is None or found[0].step == training.step:
             yield None
             return
-        with with_weights(training.model, from_checkpoint(found[1]["model"])):
+        with training.inventory.borrowing(found[1]):
             yield found[0].step
 
     def state_dict(self) -> dict[str, Any]:

@@ -66,9 +66,11 @@ class Incident:
 
     @cached_property
     def _stored(self) -> dict[str, Any]:
+        from trainlab.data.storing import batch_from
         from trainlab.store.state import from_checkpoint
 
-        return from_checkpoint(read_checkpoint(_file(self.run.folder, self.id))) if self.stored else {}
+        stored = from_checkpoint(read_checkpoint(_file(self.run.folder, self.id))) if self.stored else {}
+        return stored | {key: batch_from(stored[key]) for key in stored.keys() & {"batches", "carries"}}
 
     @property
     def batches(self) -> list[Any]:
@@ -94,8 +96,13 @@ class Incident:
         if not self.batches:
             raise TrainlabError(f"Incident {self.id} has no stored batch to replay.")
         stored, trainer = self._stored, self.run.own_trainer()
-        weights = stored.get("weights") or self.run.weights(self.run.checkpoint_before(self.step), averaged=False)
-        return trainer.replay(self.step, self.batches, weights, stored["carries"], self.phase)
+        weights, rest = stored.get("weights"), stored.get("rest")
+        if weights is None:
+            rest = read_checkpoint(
+                self.run.folder.file(self.run.folder.checkpoint(self.run.checkpoint_before(self.step)))
+            )
+            weights = rest["model"]
+        return trainer.replay(self.step, self.batches, weights, stored["carries"], self.phase, rest)
 
     def __repr__(self) -> str:
         return f"Incident {self.id}. {self.message}"

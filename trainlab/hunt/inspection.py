@@ -15,9 +15,11 @@ import torch
 from torch.utils.data import ConcatDataset, Subset
 
 from ..audio.checks import PROFILE_SIZE
-from ..data.batches import Keys, map_leaves, sample_name
+from ..data.batches import sample_name
+from ..data.inputs import Keys
 from ..data.loading import torch_threads
 from ..data.seeds import kept_generators, seed_at
+from ..data.structure import map_leaves
 from ..errors import TrainlabError
 from .audio_checks import Examined, examine, examine_files, weigh_signals
 from .dynamics import Traits

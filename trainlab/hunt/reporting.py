@@ -10,7 +10,9 @@ from typing import Any
 
 import torch
 
-from ..data.batches import Batch, map_leaves, tensors_in
+from ..data.batches import Batch
+from ..data.storing import plain_batch
+from ..data.structure import leaves_of, named_fields, tensors_in
 from ..errors import TrainlabError, format_names
 from .diagnosis import DATA, MODEL, Diagnosis
 from .incidents import write_incident
@@ -18,15 +20,14 @@ from ..loop.attempt import Attempt
 from ..loop.plugins import TrainState
 from ..store.secrets import scrubbed
 from ..store.state import to_checkpoint
-from ..torch_internals import uncompiled
 
 # %% ../../nbs/hunt/reporting.ipynb #5a44deec
 def oddity(batches: Sequence[Batch], index: int) -> str | None:
     """What is plainly odd about the sample at `index`, in a few words."""
     batch = next(batch for batch in batches if index in batch.indexes)
     row, data = batch.indexes.index(index), batch.data
-    if isinstance(data, dict):
-        parts = list(data.items())
+    if (fields := named_fields(data)) is not None:
+        parts = list(fields.items())
     else:
         listed = list(data) if isinstance(data, list | tuple) else [data]
         parts = [("target" if at and at == len(listed) - 1 else "input", part) for at, part in enumerate(listed)]
@@ -85,18 +86,18 @@ class Finding:
 
 # %% ../../nbs/hunt/reporting.ipynb #9353da68
 def _size(state: Any) -> int:
-    leaves: list[Any] = []
-    map_leaves(leaves.append, state)
     return sum(
-        len(leaf) if isinstance(leaf, str | bytes | bytearray) else getattr(leaf, "nbytes", 8) + 300 for leaf in leaves
+        len(leaf) if isinstance(leaf, str | bytes | bytearray) else getattr(leaf, "nbytes", 8) + 300
+        for leaf in leaves_of(state)
     )
 
 
 def _to_store(
     training: TrainState, batches: list[Batch], carries: Any, room: float
 ) -> tuple[dict[str, Any] | None, int]:
-    kept = {"batches": [vars(batch) for batch in batches], "carries": carries}
-    for state in (kept | {"weights": uncompiled(training.model).state_dict()}, kept):
+    kept = plain_batch({"batches": [vars(batch) for batch in batches], "carries": carries})
+    rest = training.inventory.weights()
+    for state in (kept | {"weights": rest.pop("model"), "rest": rest}, kept):
         if batches and (size := _size(state) + 2000) <= room:
             try:
                 return to_checkpoint(state), size

@@ -59,7 +59,8 @@ def _inspect(one: _Set, level: np.ndarray, options: Mapping[str, Any], progress:
     """The inspection of a set's dataset, given each recorded index's level, and the name at each of its indexes."""
     from torch.utils.data import DataLoader
 
-    from trainlab.data.batches import Keys, own_name
+    from trainlab.data.batches import own_name
+    from trainlab.data.inputs import Keys
     from trainlab.data.sources import indexed
     from trainlab.hunt.inspection import Inspection
 

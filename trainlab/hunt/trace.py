@@ -7,7 +7,7 @@ __all__ = ['Origin', 'Tracer', 'tracing']
 import inspect
 import linecache
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 import trainlab
-from ..data.batches import bad_rows, tensors_in
+from ..data.structure import tensors_in, unsound_rows
 from ..loop.logs import listening
 from ..torch_internals import TorchDispatchMode, newest_node, outside_dispatch_modes, running_node
 
@@ -74,6 +74,13 @@ def _source_line() -> tuple[str, str]:
     ]
 
 # %% ../../nbs/hunt/trace.ipynb #8c08f847
+def _bad_rows(tensor: Tensor, indexes: Sequence[int]) -> tuple[int, ...]:
+    """Those of `indexes` whose rows of `tensor` are not finite, if its first axis has a row for each."""
+    if not tensor.ndim or len(tensor) != len(indexes):
+        return ()
+    return tuple(indexes[row] for row in sorted(unsound_rows(tensor, len(indexes))))
+
+
 def _address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
@@ -134,7 +141,7 @@ class Tracer(TorchDispatchMode):
             if constant or any(other is not tensor and not other.isfinite().all() for other in tensors_in(args)):
                 return None
         batch = getattr(listening(), "batch", None)
-        samples = tuple(bad_rows(tensor, batch.indexes)) if batch else ()
+        samples = _bad_rows(tensor, batch.indexes) if batch else ()
         return replace(here, came_in=str(inherited[0]) if inherited else "", samples=samples)
 
 # %% ../../nbs/hunt/trace.ipynb #78bb1d9d

@@ -19,12 +19,12 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from ..data.batches import map_leaves
 from ..data.seeds import kept_generators
+from ..data.structure import leaves_of, map_leaves
 from ..errors import TrainlabError, TrainlabWarning, unknown_name
+from ..loop.inventory import preserved
 from ..loop.logs import listening
 from ..loop.losses import Loss, as_loss, mean_of, per_sample
-from ..loop.modes import Buffers
 from ..torch_internals import TransparentWrapper
 
 # %% ../../nbs/hunt/watched.ipynb #5a63943e
@@ -99,16 +99,12 @@ def _one_at_a_time(loss_fn: Callable[..., Any], args: Any, kwargs: Any, size: in
     def row_of(row: int, leaf: Any) -> Any:
         return leaf[row : row + 1] if isinstance(leaf, Tensor) and leaf.ndim and len(leaf) == size else leaf
 
-    buffers = Buffers(loss_fn if isinstance(loss_fn, nn.Module) else nn.Identity())
-    buffers.save()
     try:
-        with kept_generators():
+        with kept_generators(), preserved(loss_fn):
             rows = (map_leaves(functools.partial(row_of, row), (args, kwargs)) for row in range(size))
             return [loss_fn(*own_args, **own_kwargs) for own_args, own_kwargs in rows]
     except (RuntimeError, ValueError, IndexError, TypeError, AssertionError):  # it needs the whole batch
         return []
-    finally:
-        buffers.restore()
 
 
 def _one_each(loss: Loss, size: int | None) -> list[float]:
@@ -124,9 +120,7 @@ def _one_each(loss: Loss, size: int | None) -> list[float]:
 
 
 def _batch_size(args: Any) -> int:
-    leaves: list[Any] = []
-    map_leaves(leaves.append, args)
-    return next((len(leaf) for leaf in leaves if isinstance(leaf, Tensor) and leaf.ndim), 1)
+    return next((len(leaf) for leaf in leaves_of(args) if isinstance(leaf, Tensor) and leaf.ndim), 1)
 
 # %% ../../nbs/hunt/watched.ipynb #3a4ac997
 class WatchedLoss(TransparentWrapper):

@@ -4,14 +4,17 @@
 __all__ = ['Decision', 'LoadError', 'Attempt', 'Rollback', 'StepGuard', 'NoGuard']
 
 # %% ../../nbs/loop/attempt.ipynb #aba96d06
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
 from ..data.batches import Batch
+from ..data.seeds import restored_generators
 from ..errors import TrainlabError
 from .batches import DistributedBatches
 from .plugins import TrainState
+from .snapshots import Snapshot
 from .step import Phase, TrainStep, require_finite
 from ..store.checkpoints import Checkpoint
 
@@ -28,7 +31,8 @@ class Attempt:
     batches: DistributedBatches
     train_step: TrainStep
     committed: list[Phase] = field(default_factory=list)  # the phases that need not be redone
-    accepted: dict[int, float | None] = field(default_factory=dict)  # phases that the guard lets by, and their clip
+    accepted: set[int] = field(default_factory=set)  # phases that the guard has looked into, and lets by
+    to_review: list[Any] = field(default_factory=list)  # what the guard let by, and looks into once the step is taken
     failures: int = 0
 
     @property
@@ -51,6 +55,34 @@ class Attempt:
             self.batches.reload(without=gone)
             if not keep_carries:
                 self.state.carries.clear()
+
+    def remember(self, phase: Phase) -> Callable[[], AbstractContextManager[None]]:
+        """Before `phase` is committed: what gives a block in which everything is as it was for that phase."""
+        state, before, carries = self.state, self.train_step.before, dict(self.state.carries)
+        groups = (group for optimizer in state.optimizers.values() for group in optimizer.param_groups)
+        trained = [weight for group in groups for weight in group["params"] if weight.requires_grad]
+        weights = Snapshot((), (), (), trained)
+
+        @contextmanager
+        def as_it_was() -> Iterator[None]:
+            now, state.carries = state.carries, carries
+            try:
+                with state.inventory.preserved(trained), restored_generators(state.device):
+                    weights.restore()
+                    if before:
+                        before.restore(
+                            except_for=[
+                                one
+                                for done in self.committed[: phase.index]
+                                for one in done.parameters
+                                if one.requires_grad
+                            ]
+                        )
+                    yield
+            finally:
+                state.carries = now
+
+        return as_it_was
 
     def require_loaded(self) -> None:
         """Raise if a sample could not be loaded."""
@@ -79,6 +111,9 @@ class StepGuard(Protocol):
     def after_failure(self, attempt: Attempt, error: Exception) -> Decision:
         """Say what follows `error`, and prepare the attempt for it."""
 
+    def review(self, attempt: Attempt) -> None:
+        """Look into whatever was let by, now that the step is taken. This changes nothing."""
+
 
 class NoGuard:
     """Lets every failure be raised."""
@@ -88,3 +123,6 @@ class NoGuard:
 
     def after_failure(self, attempt: Attempt, error: Exception) -> Decision:
         return "raise"
+
+    def review(self, attempt: Attempt) -> None:
+        pass

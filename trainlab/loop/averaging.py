@@ -33,7 +33,9 @@ class EMA(Plugin):
         self._averages: list[torch.Tensor] = []
 
     def _begin(self) -> None:
-        self._weights = [weight for weight in self.model.parameters() if weight.is_floating_point()]
+        self._weights = [
+            weight for weight in self.model.parameters() if weight.is_floating_point() or weight.is_complex()
+        ]
         wide = [torch.promote_types(weight.dtype, torch.float32) for weight in self._weights]
         self._averages = [weight.detach().to(kind, copy=True) for weight, kind in zip(self._weights, wide, strict=True)]
 
@@ -72,4 +74,4 @@ class EMA(Plugin):
             self._begin()
             self.updates = state["updates"]
             for name, average in self._named().items():
-                average.copy_(state["averaged"][name])
+                average.copy_(state["averaged"].get(name, average))

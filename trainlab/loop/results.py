@@ -4,7 +4,8 @@
 __all__ = ['Result', 'as_result', 'optional_targets', 'Supervised']
 
 # %% ../../nbs/loop/results.ipynb #12f08af1
-import inspect
+import functools
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,10 +14,11 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..data.batches import Keys
-from ..errors import TrainlabError
-from .losses import as_loss, per_sample, shapes_differ
-from ..torch_internals import uncompiled
+from ..data.inputs import Keys, padding_arguments, parameters_of
+from ..data.padding import has_padding, lengths_of, real_elements, times_asked
+from ..data.structure import leaves_of
+from ..errors import TrainlabError, TrainlabWarning
+from .losses import as_loss, masked_means, per_sample, shapes_differ
 
 # %% ../../nbs/loop/results.ipynb #4dc4507b
 @dataclass
@@ -65,16 +67,9 @@ def _first_loss(loss_fn: Callable[..., Any], output: Any, target: Any) -> Any:
         raise shapes_differ(output, target, f"and the loss raised '{error}'") from error
 
 # %% ../../nbs/loop/results.ipynb #71ff8f0c
-def _parameters(model: nn.Module | None) -> Mapping[str, inspect.Parameter]:
-    try:
-        return inspect.signature(uncompiled(model).forward).parameters  # type: ignore[arg-type]
-    except (AttributeError, ValueError):  # none, or one of TorchScript's
-        return {}
-
-
-def optional_targets(model: nn.Module, keys: Keys) -> list[str]:
-    """The arguments by which `model` takes a target if there is one, as those of `transformers` take `labels`."""
-    known = _parameters(model)
+def optional_targets(keys: Keys) -> list[str]:
+    """The arguments by which a model takes a target if there is one, as those of `transformers` take `labels`."""
+    known = keys.parameters
     names = dict.fromkeys([keys.target, "labels"])
     return [name for name in names if name in known and known[name].default is None]
 
@@ -90,12 +85,46 @@ def _own_result(output: Any, target: Any) -> Result:
     return Result(loss, fields.get("logits", output), target)
 
 
-class Supervised:
-    """The step function for a model and a loss function. With no such function, `model` may take the target."""
+def _with_frames(output: Any, inputs: Any) -> Any:
+    """CTC's log probabilities with their true lengths, if the model gives none and its input is padded."""
+    padded = next(filter(has_padding, leaves_of(inputs)), None)
+    if padded is None or not isinstance(output, Tensor):
+        return output
+    if (frames := lengths_of(padded)).max() == len(output):
+        return output, frames
+    warnings.warn(
+        "The model's input is padded, and its output has another number of frames, so CTCLoss counts the padding too. "
+        "Give forward an argument called lengths, and return (log_probs, lengths).",
+        TrainlabWarning,
+        stacklevel=1,
+    )
+    return output
 
-    def __init__(self, loss_fn: Callable[..., Any] | None, keys: Keys, model: nn.Module | None = None) -> None:
+
+def _without_padding(loss: Any, target: Tensor) -> Any:
+    """The user's own loss on a padded target: masked if it has a value for each element, or else warned of."""
+    if isinstance(loss, Mapping):
+        return {name: _without_padding(term, target) for name, term in loss.items()}
+    if isinstance(loss, Tensor) and loss.shape == target.shape:
+        return masked_means(loss, real_elements(target))
+    if isinstance(loss, Tensor) and target.is_floating_point():
+        warnings.warn(
+            "The targets are padded, and loss_fn gives too few values for the padding to be left out, so it counts as "
+            "data. Return a value for each element, or give loss_fn an argument called mask or lengths.",
+            TrainlabWarning,
+            stacklevel=1,
+        )
+    return loss
+
+
+class Supervised:
+    """The step function for a model and a loss function. With no such function, the model may take the target."""
+
+    def __init__(self, loss_fn: Callable[..., Any] | None, keys: Keys) -> None:
         self.loss_fn, self.keys = None if loss_fn is None else per_sample(loss_fn), keys
-        known = _parameters(model) if loss_fn is None else {}
+        known = keys.parameters if loss_fn is None else {}
+        self._loss_parameters = parameters_of(getattr(loss_fn, "loss_fn", loss_fn))
+        self._is_ctc = isinstance(getattr(loss_fn, "loss_fn", loss_fn), nn.CTCLoss)
         self._target_as = next((name for name in (keys.target, "labels") if name in known), None)
         self._checked = False
 
@@ -111,8 +140,12 @@ class Supervised:
             raise
         if self.loss_fn is None:
             return _own_result(output, kwargs.get("labels") if target is None else target)
-        if self._checked:
-            return Result(self.loss_fn(output, target), output, target)
-        loss = _first_loss(self.loss_fn, output, target)
-        self._checked = len(output) > 1 if isinstance(output, Tensor) and output.ndim else True
+        loss_fn, given = self.loss_fn, _with_frames(output, (args, kwargs)) if self._is_ctc else output
+        if more := padding_arguments(self._loss_parameters, (None, target), {}):
+            loss_fn = functools.partial(loss_fn, **more)
+        asked_before = times_asked(target)
+        loss = loss_fn(given, target) if self._checked else _first_loss(loss_fn, given, target)
+        self._checked = self._checked or not (isinstance(output, Tensor) and output.ndim) or len(output) > 1
+        if has_padding(target) and not more and times_asked(target) == asked_before:
+            loss = _without_padding(loss, target)
         return Result(loss, output, target)

@@ -109,5 +109,5 @@ def scale_lr(optimizer: Optimizer, schedulers: Iterable[Any], factors: Sequence[
     for scheduler in with_inner(schedulers):
         if getattr(scheduler, "optimizer", None) is optimizer:
             for key in vars(scheduler).keys() & {"base_lrs", "max_lrs"}:
-                setattr(scheduler, key, [rate * by for rate, by in zip(getattr(scheduler, key), factors, strict=True)])
+                setattr(scheduler, key, [rate * by for rate, by in zip(getattr(scheduler, key), factors, strict=False)])
             set_last_rates(scheduler, [group["lr"] for group in optimizer.param_groups])

@@ -32,6 +32,7 @@ class Scores(dict[str, float]):
         self.problems: list[Problem] = []
         self.per_sample: dict[str, list[tuple[Sequence[str], np.ndarray]]] = defaultdict(list)
         self.losses: list[tuple[str, Batch, np.ndarray]] = []  # by set; the batches are without their data
+        self.matrices: dict[str, np.ndarray] = {}
         self.sums: dict[str, tuple[float, float]] = {}
 
     def add_mean(self, name: str, mean: float, weight: float) -> None:
@@ -62,6 +63,15 @@ class Scores(dict[str, float]):
         weight = float(weights[good].sum())
         self.add_mean(name, float((values[good] * weights[good]).sum()) / weight if weight else 0.0, weight)
 
+    def set_whole(self, name: str, value: np.ndarray) -> None:
+        """Take a whole set's value: a number, a vector or a matrix. Up to 100 entries are also numbers, as name/2/0."""
+        if value.ndim > 1 and value.size > 1:
+            self.matrices[name] = value
+        if value.size == 1:
+            self[name] = value.item()
+        elif value.ndim == 1 or value.size <= 100:
+            self.update({"/".join([name, *map(str, at)]): float(one) for at, one in np.ndenumerate(value)})
+
     def merge(self, other: "Scores") -> None:
         """Count the samples of `other` too."""
         self.update(other)
@@ -71,6 +81,7 @@ class Scores(dict[str, float]):
             self.per_sample[name] += batches
         self.problems += other.problems
         self.losses += other.losses
+        self.matrices |= other.matrices
 
     @property
     def left_out(self) -> dict[str, int]:
@@ -91,5 +102,6 @@ class Scores(dict[str, float]):
     def __str__(self) -> str:
         left_out = self.left_out
         notes = {name: f" ({count} left out)" for name, count in left_out.items()}
-        shown = [name for name in self if "/loss/" not in name or len(self) < 6]
+        cells = tuple(f"{name}/" for name in self.matrices)
+        shown = [name for name in self if ("/loss/" not in name or len(self) < 6) and not name.startswith(cells)]
         return ", ".join(f"{name} {self[name]:.4g}{notes.get(name, '')}" for name in shown)

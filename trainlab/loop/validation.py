@@ -5,11 +5,12 @@ __all__ = ['evaluate', 'Validator', 'record_baseline']
 
 # %% ../../nbs/loop/validation.ipynb #67de6e59
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 
 from torch import nn
 
 from .evaluation import Evaluator
-from .modes import evaluating
+from .inventory import evaluating
 from .plugins import TrainState
 from .scores import Scores
 from .triggers import Every, Interval, Trigger
@@ -29,8 +30,7 @@ def evaluate(state: TrainState, evaluators: Sequence[Evaluator]) -> Scores:
             evaluator.score(state.model, scores, dist=state.dist)
     state.record(scores)
     if state.writer:
-        for problem in scores.problems:
-            state.writer.add("problems", *problem)
+        state.writer.add_findings(scores.problems, scores.matrices)
     state.timer.lap("validation")
     return scores
 
@@ -80,17 +80,20 @@ class Validator:
             self.preview()
 
     def validate(self, steers: bool = False) -> Scores:
-        """Score the validation sets, and call the plugins."""
-        scores = evaluate(self.state, self.validators)
-        scores.steers, self.state.validated_at = steers, self.state.step
-        if steers:
-            self.state.scores.update(scores)
-        self.state.call_hook("on_validation", scores)
+        """Score the validation sets, and call the plugins. One that does not steer leaves no trace in the model."""
+        state = self.state
+        with nullcontext() if steers else state.inventory.preserved():
+            scores = evaluate(state, self.validators)
+            scores.steers, state.validated_at = steers, state.step
+            if steers:
+                state.scores.update(scores)
+            state.call_hook("on_validation", scores)
         return scores
 
     def test(self) -> None:
         """Score the test sets."""
-        evaluate(self.state, self.testers)
+        with self.state.inventory.preserved():
+            evaluate(self.state, self.testers)
         self.state.tested_at = self.state.step
 
     def preview(self) -> None:
@@ -98,7 +101,7 @@ class Validator:
         state = self.state
         state.previewed_at = state.step
         if state.dist.is_main:
-            with state.averaged(), evaluating(state.model, state.loss_module):
+            with state.inventory.preserved(), state.averaged(), evaluating(state.model, state.loss_module):
                 state.call_hook("on_preview")
 
 # %% ../../nbs/loop/validation.ipynb #712f1d76

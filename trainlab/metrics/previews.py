@@ -16,7 +16,7 @@ import soundfile
 import torch
 
 from ..audio.io import wav_bytes
-from ..data.batches import Keys
+from ..data.inputs import Keys
 from ..data.order import Cursor
 from ..loop.evaluation import Evaluator
 from ..loop.plugins import Plugin, TrainState

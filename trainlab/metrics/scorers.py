@@ -5,6 +5,7 @@ __all__ = ['scorers_for', 'ScoreTraining']
 
 # %% ../../nbs/metrics/scorers.ipynb #9c695903
 import functools
+import itertools
 import math
 import re
 import warnings
@@ -16,7 +17,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..data.structure import CPU, detached, leaves_of, named_fields, select_rows, to_device, with_fields
 from ..errors import TrainlabError, TrainlabWarning
+from ..loop.evaluation import pieces
 from ..loop.plugins import Plugin, TrainState
 from ..loop.scores import Scores
 from ..loop.step import Step
@@ -62,32 +65,122 @@ class _OwnScorer(_Scorer):
             score = future.result()
             self.scores.add(f"{self.prefix}/{self.name}", [sample], [score.value], reasons=[score.problem])
 
-# %% ../../nbs/metrics/scorers.ipynb #a0d6482c
-def _numbers(value: Any) -> np.ndarray:
-    array = value.detach().cpu().double().numpy() if isinstance(value, torch.Tensor) else np.asarray(value, np.float64)
-    return array.reshape(len(array), -1).mean(1) if array.ndim > 1 else array
+# %% ../../nbs/metrics/scorers.ipynb #80f03b22
+def _array(value: Any) -> np.ndarray:
+    return value.detach().cpu().double().numpy() if isinstance(value, torch.Tensor) else np.asarray(value, np.float64)
+
+
+def _named(given: Any, name: str) -> dict[str, np.ndarray]:
+    return {key: _array(value) for key, value in (given if isinstance(given, Mapping) else {name: given}).items()}
+
+
+def _concatenated(parts: Sequence[Any]) -> Any:
+    """Batches as one. Raises if they do not fit together."""
+    first = parts[0]
+    if isinstance(first, torch.Tensor):
+        return torch.cat([*parts])
+    if (fields := named_fields(first)) is not None:
+        each = [named_fields(part) or {} for part in parts]
+        return with_fields(first, {key: _concatenated([own[key] for own in each]) for key in fields})
+    if isinstance(first, tuple) and not all(isinstance(one, str) for one in first):
+        return tuple(map(_concatenated, zip(*parts, strict=True)))
+    return None if first is None else [one for part in parts for one in part]
 
 
 class _FunctionScorer(_Scorer):
+    whole_set = True
+    MOST_KEPT = 2**30  # bytes
+
+    def begin(self, scores: Scores, prefix: str) -> None:
+        super().begin(scores, prefix)
+        self.kept: list[tuple[Any, Any, Sequence[str]]] | None = []  # None while batches are scored as they come
+        self.size, self.device = 0, CPU
+
     def update(self, output: Any, target: Any, samples: Sequence[str]) -> None:
+        if self.kept == [] and self._is_per_sample(output, target, len(samples)):
+            self.kept = None
+        if self.kept is None:
+            self._score_batch(output, target, samples)
+            return
+        tensors = [leaf for leaf in leaves_of((output, target)) if isinstance(leaf, torch.Tensor)]
+        self.size += sum(one.nbytes for one in tensors)
+        self.device = tensors[0].device if tensors else self.device
+        output, target = to_device(detached((output, target)), CPU)
+        self.kept.append((output, target, samples))
+        if self.size > self.MOST_KEPT:
+            self._score_kept_batches(f"its outputs and targets come to over {self.MOST_KEPT >> 20} MB")
+
+    def _is_per_sample(self, output: Any, target: Any, size: int) -> bool:
+        """Whether its values follow the number of samples, which one more sample tells from the number of classes."""
         try:
-            given = self.metric(output, target)
-            found = {name: _numbers(value) for name, value in self._named(given).items()}
+            with warnings.catch_warnings(action="ignore"):
+                found = _named(self.metric(output, target), self.name)
+                if not any(value.shape[:1] == (size,) for value in found.values()):
+                    return False
+                more = (select_rows(part, [*range(size), 0], size) for part in (output, target))
+                return not all(
+                    value.shape[:1] != (size + 1,) for value in _named(self.metric(*more), self.name).values()
+                )
+        except Exception:  # which is for the whole set, or each sample, to show
+            return False
+
+    def finish(self) -> None:
+        if not self.kept:
+            return
+        outputs, targets, names = zip(*self.kept, strict=True)
+        samples = [name for own in names for name in own]
+        try:
+            output, target = to_device((_concatenated(outputs), _concatenated(targets)), self.device)
+        except (RuntimeError, TypeError, ValueError):
+            one_by_one = len(samples) == len(names)  # as with whole recordings, whose mean is what is meant
+            self._score_kept_batches(None if one_by_one else "its batches differ in shape")
+            return
+        try:
+            found = _named(self.metric(output, target), self.name)
+        except Exception:
+            found = {self.name: np.array(math.nan)}
+        if any(value.ndim == 0 and not np.isfinite(value) for value in found.values()):
+            self._score_kept_batches(None)  # which names the samples at fault
+            return
+        for name, value in found.items():
+            if value.shape[:1] == (len(samples),) and self._is_per_sample(output, target, len(samples)):
+                self._add(name, value, samples)
+            else:
+                self.scores.set_whole(f"{self.prefix}/{name}", value)
+                if value.ndim == 1:
+                    self.scores[f"{self.prefix}/{name}"] = float(value.mean())
+        self.kept = []
+
+    def _score_kept_batches(self, why: str | None) -> None:
+        if why:
+            message = (
+                f"The metric {self.name} is the mean of its batches' values and not the whole set's, because {why}."
+            )
+            warnings.warn(f"{message} A torchmetrics object has no such limit.", TrainlabWarning, stacklevel=1)
+        kept, self.kept = self.kept or [], None
+        for output, target, samples in kept:
+            self._score_batch(to_device(output, self.device), to_device(target, self.device), samples)
+
+    def _add(self, name: str, values: np.ndarray, samples: Sequence[str]) -> None:
+        self.scores.add(
+            f"{self.prefix}/{name}", samples, values.reshape(len(values), -1).mean(1) if values.ndim > 1 else values
+        )
+
+    def _score_batch(self, output: Any, target: Any, samples: Sequence[str]) -> None:
+        try:
+            found = _named(self.metric(output, target), self.name)
         except Exception as error:
             self._failed(error, output, target, samples)
             return
         for name, values in found.items():
-            self.scores.add(f"{self.prefix}/{name}", samples, values)
-
-    def _named(self, given: Any) -> Mapping[str, Any]:
-        return given if isinstance(given, Mapping) else {self.name: given}
+            self._add(name, values, samples)
 
     def _failed(self, error: Exception, output: Any, target: Any, samples: Sequence[str]) -> None:
         if len(samples) > 1 and all(
             isinstance(part, torch.Tensor) and len(part) == len(samples) for part in (output, target)
         ):
             for row, sample in enumerate(samples):
-                self.update(output[row : row + 1], target[row : row + 1], [sample])
+                self._score_batch(output[row : row + 1], target[row : row + 1], [sample])
             return
         reason = f"{type(error).__name__}: {error}"
         warnings.warn(f"The metric {self.name} raised {reason}. Those samples are left out of it.", TrainlabWarning, 1)
@@ -95,8 +188,8 @@ class _FunctionScorer(_Scorer):
             f"{self.prefix}/{self.name}", samples, [math.nan] * len(samples), reasons=[reason] * len(samples)
         )
 
-
-class _WholeSetScorer(_FunctionScorer):
+# %% ../../nbs/metrics/scorers.ipynb #a0d6482c
+class _WholeSetScorer(_Scorer):
     whole_set = True
 
     def begin(self, scores: Scores, prefix: str) -> None:
@@ -114,13 +207,12 @@ class _WholeSetScorer(_FunctionScorer):
 
     def finish(self) -> None:
         try:
-            found = {name: _numbers(value) for name, value in self._named(self.metric.compute()).items()}
+            found = _named(self.metric.compute(), self.name)
         except (ValueError, RuntimeError) as error:
             self.scores.add(f"{self.prefix}/{self.name}", ["all"], [math.nan], reasons=[str(error)])
             return
         for name, values in found.items():
-            for number, value in enumerate(values.reshape(-1)):
-                self.scores[f"{self.prefix}/{name}" + (f"/{number}" if values.size > 1 else "")] = float(value)
+            self.scores.set_whole(f"{self.prefix}/{name}", values)
         self.metric.reset()
 
 # %% ../../nbs/metrics/scorers.ipynb #48704caa
@@ -163,14 +255,15 @@ class ScoreTraining(Plugin):
             training.writer and step.phases[-1].results and self._interval.is_due(training.step, training.ended_epoch)
         ):
             return
-        result, names = step.phases[-1].results[0], step.phases[-1].batches[0].names[: self.samples]
+        result, batch = step.phases[-1].results[0], step.phases[-1].batches[0]
         if result.output is None:
             raise TrainlabError("ScoreTraining needs the output. Have train_step give tl.Result(loss, output, target).")
         scores, epoch = Scores(), training.row_epoch
         scorers = scorers_for(list(self.metrics))
         for scorer in scorers:
             scorer.begin(scores, "train")
-            scorer.update(result.output[: len(names)].detach(), result.target[: len(names)], names)
+            for output, target, own in itertools.islice(pieces(batch, result), self.samples):
+                scorer.update(output[: self.samples].detach(), target[: self.samples], own[: self.samples])
 
         def record(rows: Rows) -> None:
             for scorer in scorers:

@@ -132,4 +132,10 @@ def load_into(model: Any, weights: Mapping[str, Any], origin: str) -> None:
     own = {name: weights.get(name) if is_lazy(value) else value for name, value in model.state_dict().items()}
     if difference := shape_difference(shapes(weights), shapes(own)):
         raise TrainlabError(f"The weights of {origin} do not fit this model: {difference}.")
+    modes = [(module, module.training) for module in model.modules()]
+    if not model.training:  # which is how checkpoints hold them: LoRA's weights, for one, are merged in eval mode
+        model.train()
     model.load_state_dict(weights)
+    for module, mode in modes:
+        if module.training != mode:
+            module.train(mode)

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import yaml
 
 from ..errors import TrainlabError, format_names
 from .checkpoints import Checkpoint, DamagedCheckpoint, Keep, checkpoints_in, read_checkpoint, weights_in
@@ -49,6 +50,13 @@ class RunFolder:
         if later:
             raise TrainlabError(f"{self.path} has format {about['trainlab_format']}, and needs a newer trainlab.")
         return about
+
+    def options(self) -> dict[str, Any]:
+        """What `options.yaml` holds."""
+        try:
+            return yaml.safe_load((self.path / "options.yaml").read_bytes())
+        except (OSError, yaml.YAMLError) as error:
+            raise TrainlabError(f"Cannot read {self.path / 'options.yaml'}: {error}") from None
 
     def describe(self, **changes: Any) -> None:
         """Change entries of `run.json`. Only the holder of the lock may."""

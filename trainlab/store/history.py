@@ -20,6 +20,7 @@ _TABLES = {
     "events": "kind TEXT, subject TEXT, detail TEXT, PRIMARY KEY (branch, step, kind, subject)",
     "problems": "name TEXT, sample TEXT, problem TEXT, PRIMARY KEY (branch, step, name, sample)",
     "previews": "item TEXT, role TEXT, kind TEXT, file TEXT, about TEXT, PRIMARY KEY (branch, step, item, role)",
+    "matrices": "name TEXT, value TEXT, PRIMARY KEY (branch, name, step)",
     "samples": "role TEXT, first INT, data BLOB, PRIMARY KEY (branch, step, role)",
     "places": "first INT, data BLOB, PRIMARY KEY (branch, step)",
     "incidents": "id INT, kind TEXT, samples TEXT, detail TEXT, PRIMARY KEY (id)",

@@ -108,6 +108,13 @@ class Rows:
         branch, step, _, seconds = self.position
         self._rows["scalars"] += [(branch, step, epoch, seconds, name, value) for name, value in values.items()]
 
+    def add_findings(self, problems: Iterable[Sequence[str]], matrices: Mapping[str, Any]) -> None:
+        """Add what an evaluation found beside its numbers: the samples that it left out, and its arrays by name."""
+        for problem in problems:
+            self.add("problems", *problem)
+        for name, matrix in matrices.items():
+            self.add("matrices", name, json.dumps(matrix.tolist()))
+
     def samples(self, role: str, epoch: int, indexes: Sequence[int], values: Any) -> None:
         """Add the losses of a batch's samples."""
         self._samples[role].append((self.position.step, epoch, indexes, values))

@@ -14,7 +14,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Subset
 
-from ..data.batches import Keys, own_name
+from ..data.batches import own_name
+from ..data.inputs import Keys
 from ..data.seeds import kept_generators, seed_at
 from ..data.sources import indexed
 from ..errors import TrainlabError

@@ -26,6 +26,9 @@ from ..hunt.replay import Outcome
 from ..loop.distributed import join, launched, rank
 from ..loop.goals import Goal
 from ..loop.interrupts import held_signals
+from ..loop.inventory import preserved
+from ..loop.logs import counting_steps
+from ..loop.modes import with_modes
 from ..loop.plugins import Status
 from ..loop.scores import Scores
 from ..loop.timing import Timer
@@ -39,9 +42,10 @@ from .commands import Commands
 from .engine import Engine
 from .fork import copied_config, fork_folder
 from .inference import borrowed_weights, predict, record_test, score
-from .launch import closing_line, open_engine, short_path
+from .launch import closing_line, note_trained, open_engine, short_path
 from .replay import past_batches, replay_step, sample_named
 from .scan import scan
+from .seeding import choose_seed, users_seed
 from .starting import initialise, rehearse
 from .trials import Sweep, parameter_table, sweep_lr, try_everything
 
@@ -76,7 +80,8 @@ class Trainer:
         check_names(options)
         self.config = TrainerConfig(*args, **options)
         with kept_generators():
-            self.components = Components(self.config)
+            self._users_seed = users_seed(self.config.train)
+            self.components = Components(self.config, choose_seed(self.config, self._users_seed))
         self.run: Run | None = None
         self.engine: Engine | None = None  # the latest
         self._thread: BackgroundThread | None = None
@@ -90,7 +95,7 @@ class Trainer:
             raise TrainlabError("The model is training. Stop it before changing options, and then resume it.")
         config, ema = replace(self.config, **options), self.components.ema
         with kept_generators():
-            self.config, self.components = config, Components(config)
+            self.config, self.components = config, Components(config, choose_seed(config, self._users_seed))
         if ema and self.components.ema and ema.model is self.components.ema.model:
             self.components.ema.load_state_dict(ema.state_dict())
         return self
@@ -225,6 +230,7 @@ class Trainer:
         engine, path, has_work = open_engine(
             self.config if resume is None else replace(self.config, resume=resume),
             goal,
+            seed=self._users_seed,
             initialised=self._initialised and (before is None or self._weights_from is not None),
             rehearsed=before is not None and goal == before.goal,
             announce=lambda line: to_goal or before is None or not line.startswith("Resuming"),
@@ -244,6 +250,9 @@ class Trainer:
             if self.run and not isinstance(error, TrainlabError):
                 error.add_note(f"This happened after step {self.step} of {short_path(self.run.path)}.")
             raise
+        finally:
+            if self.engine and self.run:
+                note_trained(self.engine, self.run.path)
 
     def _train(self, goal: Goal, resume: bool | None, steps: int | None = None) -> Run:
         """Train on this thread, to the goal or for some steps more."""
@@ -290,9 +299,19 @@ class Trainer:
         ):  # or else it is saved, and other ranks may not be calling
             self._command(Commands.save)
 
-    def set_lr(self, lr: float, optimizer: str | None = None) -> None:
-        """Make the learning rate `lr` from the next step on, scaling the rest of its schedule."""
-        self._command(lambda commands: commands.set_lr(lr, optimizer))
+    def set_lr(self, lr: float, optimizer: str | None = None, group: int | str | None = None) -> None:
+        """Make the learning rate `lr` from the next step on, scaling the rest of its schedule, and say what was done.
+
+        That is the rate of one parameter `group`, by its number or name, or else of the first, with the others scaled.
+        """
+
+        def command(commands: Commands) -> None:
+            lines = commands.set_lr(lr, optimizer, group)
+            several = any(len(one.param_groups) > 1 for one in commands.state.optimizers.values())
+            if (self.config.progress or several) and not rank():
+                print(*lines, sep="\n", flush=True)
+
+        self._command(command)
 
     def rollback(self, checkpoint: str | int = "healthy", lr_factor: float = 1.0) -> None:
         """Go back to the last "healthy" checkpoint, the "best", the "latest" or a step's, on a new branch."""
@@ -337,7 +356,9 @@ class Trainer:
             if self.config.recipe:
                 child = run.recipe().trainer_of(run, options)
             else:
-                child = Trainer(**vars(copied_config(self.config))).configure(**options)
+                child = object.__new__(Trainer)  # first, since the user's code may refer to its trainer
+                Trainer.__init__(child, **vars(copied_config(self.config, {id(self): child})))
+                child.configure(**options)
             goal = child.config.goal if options.keys() & {"goal", "steps", "epochs", "minutes"} else self._last_goal()
             place = join().run_on_main("a fork", lambda: fork_folder(run.folder, checkpoint, run_dir))
         child.configure(run_dir=place, resume=True, goal=goal, allow_changes=[*child.config.allow_changes, "seed"])
@@ -373,7 +394,7 @@ class Trainer:
     def _using(self, checkpoint: str | int | None) -> Iterator[None]:
         """A block in which the model has the weights to score: a checkpoint's, or else its own or their average."""
         config, components = self.config, self.components
-        with self.paused(), kept_generators(components.device):
+        with self.paused(), kept_generators(components.device), counting_steps(lambda: self.step):
             if checkpoint is not None:
                 with borrowed_weights(components, self._own_run().folder, checkpoint):
                     yield
@@ -384,7 +405,20 @@ class Trainer:
                     warnings.warn(message, TrainlabWarning, stacklevel=4)
                 initialise(components)
                 self._initialised = True
-            with components.ema.applied() if components.ema else nullcontext():
+            with self._averaged():
+                yield
+
+    @contextmanager
+    def _averaged(self) -> Iterator[None]:
+        """A block with the average of the weights, if one is kept and the model's are not a checkpoint's."""
+        components = self.components
+        if self._weights_from is not None or not (components.ema or with_modes(components.optimizers.values())):
+            yield
+            return
+        with preserved(self.model, weights=not self.model.training):
+            if not self.model.training:  # the average is of the weights in train mode
+                self.model.train()
+            with components.state().averaged():
                 yield
 
     def validate(self, dataset: Any = None, *, checkpoint: str | int | None = None) -> Scores:
@@ -417,7 +451,7 @@ class Trainer:
 
     def snapshot(self, averaged: bool = False) -> nn.Module:
         """A copy of the model, taken between two steps."""
-        with self.paused(), self.components.ema.applied() if averaged and self.components.ema else nullcontext():
+        with self.paused(), self._averaged() if averaged else nullcontext():
             return copy_of(self.model)
 
     def export_options(self) -> dict[str, Any]:
@@ -447,11 +481,17 @@ class Trainer:
             return sweep_lr(self.components, start, end, steps, self._initialised)
 
     def replay(
-        self, step: int, batches: list[Batch], weights: Mapping[str, Any], carries: Any = None, phase: int | None = None
+        self,
+        step: int,
+        batches: list[Batch],
+        weights: Mapping[str, Any],
+        carries: Any = None,
+        phase: int | None = None,
+        rest: Mapping[str, Any] | None = None,
     ) -> Outcome:
-        """Compute `step` on `batches` with `weights`, tracing every operation and changing nothing."""
+        """Compute `step` on `batches` with `weights` and the `rest` of a checkpoint. It is traced, and undone."""
         with self.paused():
-            return replay_step(self.components, step, batches, weights, carries, phase)
+            return replay_step(self.components, step, batches, weights, carries, phase, rest)
 
     def past_batches(self, run: Run, step: int) -> list[Batch]:
         """The batches of a step of `run`, made again. This is `run.batch`."""

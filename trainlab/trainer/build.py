@@ -5,7 +5,7 @@ __all__ = ['eval_sets', 'Components']
 
 # %% ../../nbs/trainer/build.ipynb #e532182b
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing, nullcontext
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -14,11 +14,11 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from ..config import EvalSet, TrainerConfig, choose_device, named_optimizers
-from ..data.batches import Keys
+from ..data.inputs import Keys, parameters_of
 from ..data.order import Cursor
 from ..data.seeds import kept_generators
 from ..data.shares import Share
-from ..data.sources import Source, indexed, make_source
+from ..data.sources import Source, datasets_in, indexed, make_source
 from ..data.streams import Stream
 from ..deploy.runs import first_call
 from ..deploy.signature import Call
@@ -33,7 +33,9 @@ from ..loop.batches import DistributedBatches
 from ..loop.distributed import SINGLE_PROCESS, Distributed, launched
 from ..loop.evaluation import Evaluator
 from ..loop.goals import Goal, Monitor
-from ..loop.plugins import Plugin, TrainState
+from ..loop.holders import referred_to
+from ..loop.inventory import Inventory
+from ..loop.plugins import HOOKS, Plugin, TrainState
 from ..loop.precision import LossScale, mixed
 from ..loop.recording import Recorder, SampleRecorder
 from ..loop.results import Supervised, optional_targets
@@ -91,15 +93,16 @@ def _schedules(config: TrainerConfig, validators: list[Evaluator], monitor: Moni
 
 # %% ../../nbs/trainer/build.ipynb #13823ce0
 class Components:
-    """The working parts of a trainer."""
+    """The working parts of a trainer. Their `seed` is the config's, if that has one."""
 
-    def __init__(self, config: TrainerConfig) -> None:
-        self.config, self.keys = config, Keys(config.input_keys, config.target_key)
+    def __init__(self, config: TrainerConfig, seed: int = 0) -> None:
+        self.seed = seed if config.seed is None else config.seed
+        self.config, self.keys = config, Keys(config.input_keys, config.target_key, parameters_of(config.model))
         self.device = choose_device(config.device, config.model)
         self.optimizers = named_optimizers(config.optimizer)
         self.loss_module = config.loss_fn if isinstance(config.loss_fn, nn.Module) else None
         self._move_to_device()
-        self.step_fn = self._mixed(config.train_step or Supervised(config.loss_fn, self.keys, config.model))
+        self.step_fn = self._mixed(config.train_step or Supervised(config.loss_fn, self.keys))
         self.source = None if config.train is None else self._train_source()
         validators, self.testers = self.evaluators(config.valid, "valid"), self.evaluators(config.test, "test")
         sources = {"train": self.source} | {validator.prefix: validator.source for validator in validators}
@@ -144,17 +147,16 @@ class Components:
 
     def _train_source(self) -> Source:
         config = self.config
-        same = ("batch_size", "accumulate", "collate_fn", "seed", "shuffle", "lengths", "drop_last")
-        options: dict[str, Any] = {name: getattr(config, name) for name in same} | {
-            "pinned": self.device.type == "cuda"
-        }
+        same = ("batch_size", "accumulate", "collate_fn", "shuffle", "lengths", "drop_last")
+        options = {name: getattr(config, name) for name in same}
+        options |= {"seed": self.seed, "count": config.count_samples, "pinned": self.device.type == "cuda"}
         return make_source(config.train, "train", workers=config.num_workers, weights=config.sample_weights, **options)
 
     def evaluators(self, given: Any, role: str, workers: int | None = None) -> list[Evaluator]:
         """An evaluator for each set of a `valid` or `test` option."""
         config, found = self.config, []
         own = config.train_step if config.loss_fn is None else None
-        step_fn = config.valid_step or own or Supervised(config.loss_fn, self.keys, config.model)
+        step_fn = config.valid_step or own or Supervised(config.loss_fn, self.keys)
         loaders_own = self.source.collate_fn if self.source and isinstance(config.train, DataLoader) else None
         share = -(-config.batch_size // launched()[1])  # what a rank is known to have room for
         for prefix, one in eval_sets(given, role).items():
@@ -162,14 +164,19 @@ class Components:
                 one.dataset,
                 prefix,
                 batch_size=one.batch_size or config.valid_batch_size or share,
-                collate_fn=one.collate_fn or config.collate_fn or loaders_own,
-                seed=config.seed,
+                collate_fn=one.collate_fn or config.valid_collate_fn or config.collate_fn or loaders_own,
+                seed=self.seed,
+                count=config.count_samples,
                 workers=config.num_workers if workers is None else workers,
                 subset=one.subset or (config.valid_subset if role == "valid" else None),
             )
             scorers = scorers_for(config.metrics if one.metrics is None else one.metrics)
             step = self._mixed(one.step or step_fn)
-            found.append(Evaluator(prefix, source, step, scorers, config.windows, self.device, None, self.loss_module))
+            found.append(
+                Evaluator(
+                    prefix, source, step, scorers, config.windows, self.device, None, self.loss_module, self.optimizers
+                )
+            )
         return found
 
     def _previews(self) -> AudioPreviews | None:
@@ -199,7 +206,7 @@ class Components:
             with kept_generators(self.device), closing(evaluator.source.stream(Cursor(), 1)) as stream:
                 call = first_call(model, (result for one in stream for result in evaluator.results(model, one)))
             if self.config.loss_fn is None:
-                for name in optional_targets(model, self.keys):
+                for name in optional_targets(self.keys):
                     call.kwargs.pop(name, None)  # so that an export predicts, and does not score
             return call
         raise TrainlabError("The trainer has no data from which to take the model's inputs. Pass example=.")
@@ -216,16 +223,30 @@ class Components:
     def state(self, plugins: Sequence[Plugin] | None = None, **more: Any) -> TrainState:
         """A new state of training at step 0, by default with the plugins that the options ask for."""
         named = _by_name(self.plugins if plugins is None else plugins)
-        more = {"example": self.example, "averaged": self.ema.applied if self.ema else nullcontext} | more
-        return TrainState(
-            self.config.model, self.optimizers, named, self.loss_module, self.config.seed, self.device, **more
-        )
+        own: dict[str, Any] = {"example": self.example, "inventory": self.inventory(), "source": self.source}
+        more = own | more
+        return TrainState(self.config.model, self.optimizers, named, self.loss_module, self.seed, self.device, **more)
+
+    def inventory(self) -> Inventory:
+        """A new inventory of all that may hold state: the model, the loss, the step function, plugins and datasets."""
+        config, others = self.config, {"train_step": self.config.train_step}
+        for name, plugin in _by_name(self.plugins).items():
+            if not type(plugin).__module__.startswith("trainlab."):
+                held = vars(plugin) | {
+                    key: one for hook in HOOKS for key, one in referred_to(getattr(plugin, hook)).items()
+                }
+                others |= {f"{name}.{key}": one for key, one in held.items() if isinstance(one, nn.Module)}
+        datasets = {}
+        for role, dataset in self.datasets().items():
+            for number, inner in enumerate(datasets_in(dataset)):
+                datasets[f"{role}.{number}" if number else role] = inner
+        return Inventory(config.model, self.optimizers, config.loss_fn, others, datasets, self.device)
 
     def batches(self, dist: Distributed = SINGLE_PROCESS, share: Share | None = None) -> DistributedBatches:
         """The training data, as a rank of `dist` gets it."""
         if self.source is None:
             raise TrainlabError("Training needs data: pass train= to the Trainer.")
-        return DistributedBatches(self.source, self.config.windows, self.config.seed, dist, share)
+        return DistributedBatches(self.source, self.config.windows, self.seed, dist, share)
 
     def train_step(self, state: TrainState) -> TrainStep:
         """What takes the steps of `state`."""
@@ -238,7 +259,7 @@ class Components:
             config.model,
             self.step_fn,
             self.optimizers,
-            config.seed,
+            self.seed,
             self.device,
             config.clip_norm,
             config.clip_value,
@@ -246,5 +267,5 @@ class Components:
             state.dist,
             compiled,
             Collapse.EVERY if self.guard else 0,
-            self.loss_module,
+            state.inventory,
         )

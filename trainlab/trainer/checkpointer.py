@@ -7,18 +7,22 @@ __all__ = ['choose_folder', 'latest_state', 'SaveBest', 'Checkpointer']
 import time
 import warnings
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import yaml
 
+from ..data.loading import Loader, tell_epoch
+from ..data.order import Cursor
 from ..errors import TrainlabError, TrainlabWarning, format_names, unknown_name
-from ..loop.goals import Goal
+from ..loop.goals import Goal, Monitor
 from ..loop.plugins import Plugin, Status, TrainState
 from ..loop.schedules import scale_lr
 from ..loop.scores import Scores
+from ..loop.snapshots import same_bits
 from ..loop.triggers import Interval
 from ..store import inbox
 from ..store.checkpoints import Checkpoint, DamagedCheckpoint, Keep, checkpoints_in, read_checkpoint
@@ -27,9 +31,18 @@ from ..store.folder import FORMAT, RunFolder, unused_folder
 from ..store.provenance import environment
 from ..store.secrets import redacted
 from ..store.writer import RunWriter
+from ..torch_internals import uncompiled
 from .build import Components
 from .hyperparameters import Hyperparameters
-from .resume_check import changes, declare, incompatibility, require_same_as_main, trainer_options
+from trainlab.trainer.resume_check import (
+    as_it_stands,
+    changes,
+    declare,
+    incompatibility,
+    lacks_groups,
+    require_same_as_main,
+    trainer_options,
+)
 from .starting import initialise, materialise
 
 # %% ../../nbs/trainer/checkpointer.ipynb #012d0b80
@@ -92,12 +105,37 @@ class SaveBest(Plugin):
             training.save()
 
 # %% ../../nbs/trainer/checkpointer.ipynb #d3d5d00a
-def _about_used_objects(model: torch.nn.Module, state: dict[str, Any] | None) -> list[str]:
-    if state is None:
-        return ["The model and optimizer have been trained before. For a fresh start, build them again."]
-    pairs = zip(model.state_dict().values(), state["model"].values(), strict=True)
-    differ = any(isinstance(now, torch.Tensor) and not torch.equal(now.cpu(), saved) for now, saved in pairs)
-    return ["The checkpoint's weights replace the model's. To keep those, pass resume=False."] if differ else []
+def _finished(components: Components, goal: Goal, saved: Mapping[str, Any]) -> str | None:
+    """Why the run that wrote a checkpoint has nothing left to do for `goal`."""
+    state = TrainState(
+        torch.nn.Identity(), {}, {"Monitor": (monitor := Monitor(components.keep.monitor, components.keep.mode))}
+    )
+    state.load_progress(saved)
+    if saved["declared"]["goal"] != asdict(goal):
+        state.stop_reason = None
+    return goal.reached(state, monitor)
+
+
+def _about_replaced_weights(model: torch.nn.Module, saved: dict[str, Any]) -> list[str]:
+    own = uncompiled(model).state_dict()
+    for weights in (saved["model"], saved["model"] | saved.get("averaged", {})):
+        if all(same_bits(own[name], one) for name, one in weights.items() if name in own and torch.is_tensor(one)):
+            return []
+    return ["The checkpoint's weights replace the model's. To keep those, pass resume=False."]
+
+
+def _warn_of_other_size(source: Loader, size: int | None, declared: Mapping[str, Any], cursor: Cursor) -> None:
+    sizes = set()
+    for epoch in (cursor.epoch, max(cursor.epoch - 1, 0)):  # between two epochs the checkpoint has the last one's
+        tell_epoch(source.dataset, epoch)
+        sizes.add(len(source.dataset))
+    if size not in (None, *sizes) and size > declared["data"]["train"]["size"]:
+        warnings.warn(
+            f"The train dataset had grown to {size} samples at the checkpoint, and now has {len(source.dataset)}. "
+            "For an exact resume, have it grow in its set_epoch method.",
+            TrainlabWarning,
+            stacklevel=1,
+        )
 
 
 def _warn_of_unclaimed(saved: Mapping[str, Any], state: TrainState) -> None:
@@ -123,6 +161,8 @@ class _Start(NamedTuple):
     declared: dict[str, Any]
     threads: int
     damaged: list[Path]
+    changed: dict[str, tuple[Any, Any]]  # what differs from the checkpoint
+    finished: str | None  # why there is nothing left to do
 
 
 class Checkpointer:
@@ -134,48 +174,50 @@ class Checkpointer:
         self.every = Interval(components.config.checkpoint_every)
         self.is_new, self.threads = True, torch.get_num_threads()
         self.declared: dict[str, Any] = {}
+        self.finished: str | None = None  # why the run had nothing left to do when it was opened
+        self.read_only = False  # a finished run that today's options differ from is left as it is
         self._saved: tuple[int, ...] | None = None
+        self._resumed: dict[str, Any] | None = None
 
-    def open(self, folder: RunFolder, initialised: bool = False) -> list[str]:
+    def open(self, folder: RunFolder, initialised: bool = False, to_goal: bool = True) -> list[str]:
         """Resume from `folder`, or start a run there. Returns lines for the user to read before training starts."""
         try:
-            return self._open(folder, initialised)
+            return self._open(folder, initialised, to_goal)
         except BaseException:
+            self.state.inventory.close(trained=False)
             if self.state.writer:
                 self.state.writer.close()
             raise
 
-    def _open(self, folder: RunFolder, initialised: bool) -> list[str]:
+    def _open(self, folder: RunFolder, initialised: bool, to_goal: bool) -> list[str]:
         state, dist = self.state, self.state.dist
-        saved, self.declared, self.threads, damaged = dist.run_on_main(
-            "the start of training", lambda: self._read(folder, initialised)
-        )
-        self.is_new, news = saved is None, []
+        start = dist.run_on_main("the start of training", lambda: self._read(folder, initialised, to_goal))
+        saved, self.declared, self.threads, self.finished = start.saved, start.declared, start.threads, start.finished
+        self.is_new, self.read_only, news = saved is None, bool(start.finished and start.changed), []
         if dist.size > 1:
             first = saved or dist.run_on_main("the first weights", self._checkpoint)
             dist.run_on_each("the check of the ranks", lambda: None if dist.is_main else self._follow(first))
         if writer := state.writer:
-            self._mark_running(folder, damaged)
-            if self.hyperparameters.used:
-                news += _about_used_objects(state.model, saved)
+            self._mark_running(folder, start.damaged)
             if saved:
+                news += _about_replaced_weights(state.model, saved) if self.hyperparameters.used else []
                 state.load_state_dict(saved)
                 _warn_of_unclaimed(saved, state)
             writer.rewind(state.position)
             writer.follow(lambda: state.position)
-            trainer = trainer_options(self.components, self.threads) | self.hyperparameters.asked
-            trainer["goal"] = redacted(self.declared["goal"])
-            options = {"trainer": trainer, "config": redacted(self.components.config.config or {})}
-            _write_options(folder.path, options, self.declared["source"], state.step)
+            if not self.read_only:
+                trainer = trainer_options(self.components, self.threads) | self.hyperparameters.asked
+                trainer["goal"] = redacted(self.declared["goal"])
+                options = {"trainer": trainer, "config": redacted(self.components.config.config or {})}
+                _write_options(folder.path, options, self.declared["source"], state.step)
         if saved:
-            news += self._apply_changes(saved["declared"])
-            if not self.is_saved:
-                self.save()
+            self._resumed = {key: saved[key] for key in saved.keys() & {"attributes", "datasets", "data"}}
+            news += self._apply_changes(saved["declared"], start.changed)
         return news
 
-    def _read(self, folder: RunFolder, initialised: bool) -> _Start:
-        components, config = self.components, self.components.config
-        self.state.writer = RunWriter(folder)
+    def _read(self, folder: RunFolder, initialised: bool, to_goal: bool) -> _Start:
+        components, config, state = self.components, self.components.config, self.state
+        state.writer = RunWriter(folder)
         false_start = folder.exists() and folder.about()["status"] == "failed" and not folder.history.position().step
         saved, damaged = latest_state(folder) if folder.exists() and not false_start else (None, [])
         if saved or initialised:
@@ -183,42 +225,62 @@ class Checkpointer:
         else:
             initialise(components)
         before = saved["declared"]["options"] if saved else {}
-        same_ranks = before.get("ranks") == self.state.dist.size  # or one process's threads would be each rank's
+        same_ranks = before.get("ranks") == state.dist.size  # or one process's threads would be each rank's
         threads = config.threads or (before["threads"] if same_ranks else torch.get_num_threads())
-        declared = declare(components, self.hyperparameters, self.goal, threads)
-        if saved and (refused := incompatibility(saved["declared"], declared, config.allow_changes)):
+        declared, edits = self._declare(saved, threads)
+        if saved is None:
+            return _Start(None, declared, threads, damaged, {}, None)
+        finished = _finished(components, self.goal, saved) if to_goal else None
+        if refused := incompatibility(*as_it_stands(saved, declared), config.allow_changes, trains=not finished):
             way = f" If you mean it, pass allow_changes=['{refused[1]}']." if refused[1] else ""
             raise TrainlabError(
                 f"{folder.path} holds a run with {refused[0]}. Use another run_dir, or resume=False for a numbered "
                 f"one beside it; init_from= carries its weights over.{way}"
             )
-        return _Start(saved, declared, threads, damaged)
+        changed = changes(*as_it_stands(saved, declared)) | edits
+        if lacks_groups(saved["declared"], declared):  # which a script may be about to add, for its next call of fit
+            saved = saved | {"optimizers": {}}
+        return _Start(saved, declared, threads, damaged, changed, finished)
+
+    def _declare(self, saved: dict[str, Any] | None, threads: int) -> tuple[dict[str, Any], dict[str, tuple[Any, Any]]]:
+        """Today's declaration, without what training itself has changed, and the user's own changes to that."""
+        self.state.inventory.open()
+        with ExitStack() as stack:
+            edits = stack.enter_context(self.state.inventory.resuming(saved)) if saved else {}
+            return declare(self.components, self.hyperparameters, self.goal, threads), edits
 
     def _follow(self, first: dict[str, Any]) -> None:
         materialise(self.components)
-        own = declare(self.components, self.hyperparameters, self.goal, self.threads)
+        own, _ = self._declare(None if self.is_new else first, self.threads)
         require_same_as_main(self.declared, own, self.state.dist.rank)
         self.state.load_state_dict(first)
 
     def _mark_running(self, folder: RunFolder, damaged: list[Path]) -> None:
-        config, made_with = (
-            self.components.config,
-            {"environment": environment(), "baseline": {}} if self.is_new else {},
-        )
-        about = {"recipe": config.recipe, "keep": vars(self.components.keep), "sample_rate": config.sample_rate}
-        folder.describe(status="running", reason=None, **about, **made_with)
+        config, about = self.components.config, dict[str, Any]()
+        if not self.read_only:
+            about = {"recipe": config.recipe, "keep": vars(self.components.keep), "sample_rate": config.sample_rate}
+        if self.is_new:
+            about |= {"environment": environment(), "baseline": {}}
+        folder.describe(status="running", reason=None, **about)
         for path in damaged:
             path.rename(path.with_name(f"{path.name}.damaged-{time.time_ns()}"))
         inbox.receive(folder.path)  # requests that were meant for an earlier writer
 
-    def _apply_changes(self, before: Mapping[str, Any]) -> list[str]:
+    def _apply_changes(self, before: Mapping[str, Any], changed: Mapping[str, tuple[Any, Any]]) -> list[str]:
         """After a checkpoint is loaded, put today's options in place of its own. Returns a line for each."""
-        state, guard, changed = self.state, self.components.guard, changes(before, self.declared)
+        state, guard = self.state, self.components.guard
         self.hyperparameters.apply(before["options"])
-        if changed.keys() & {"ranks", "batch_size"}:
-            state.carries.clear()  # they have a row for each sample of a batch as it was
         if before["goal"] != self.declared["goal"]:
             state.stop_reason = None
+        self._saved = self._mark()
+        if self.read_only:
+            listed = [f"{name} (was {was!r}, is now {now!r})" for name, (was, now) in changed.items()]
+            return [
+                f"Nothing was trained. The weights and the scores are the old run's, and do not show these changes: "
+                f"{format_names(listed)}. To train with them from the start, pass resume=False or another run_dir."
+            ]
+        if changed.keys() & {"ranks", "batch_size"}:
+            state.carries.clear()  # they have a row for each sample of a batch as it was
         if guard and any("loss" in name or "batch_size" in name or name == "accumulate" for name in changed):
             guard.health.forget_levels()
         news = []
@@ -227,8 +289,18 @@ class Checkpointer:
             news.append(f"Changed from step {state.step} on: {name}, from {was!r} to {now!r}.")
         if "loss" in str(self.components.keep.monitor) and any("loss" in name for name in changed):
             news.append("The best checkpoint is still chosen against scores of the earlier loss.")
-        self._saved = None if changed else self._mark()
+        if changed:
+            self.invalidate()
         return news
+
+    def after_start(self) -> None:
+        """Once the plugins have started: undo what they have done over again, and save a run that is new or changed."""
+        state, resumed = self.state, self._resumed
+        state.inventory.after_start(resumed)
+        if resumed and isinstance(state.source, Loader) and state.dist.is_main and not self.finished:
+            _warn_of_other_size(state.source, resumed.get("data", {}).get("size"), self.declared, state.cursor)
+        if not self.is_saved:
+            self.save()
 
     def _mark(self) -> tuple[int, ...]:
         state = self.state
@@ -249,7 +321,7 @@ class Checkpointer:
     def save(self) -> None:
         """Write a checkpoint of this step."""
         state, guard = self.state, self.components.guard
-        if state.writer:
+        if state.writer and not self.read_only:
             state.writer.checkpoint(self._checkpoint, self.components.keep, guard.health.pinned if guard else ())
         self._saved, state.save_wanted = self._mark(), False
         state.timer.lap("checkpoints")
@@ -262,6 +334,7 @@ class Checkpointer:
     def prepare_fork(self, save: bool) -> None:
         """Bring the folder up to date, and have copies of the optimizers know what was asked of them."""
         self.hyperparameters.leave()
+        self.state.inventory.remember()
         if save:
             self.state.record_event("save")
             self.save()
@@ -276,7 +349,7 @@ class Checkpointer:
         if state.writer:
             state.writer.add("branches", at.branch)
         state.record_event("rollback", from_step=from_step, lr_factor=lr_factor)
-        self._apply_changes(saved["declared"])
+        self._apply_changes(saved["declared"], changes(saved["declared"], self.declared))
         for optimizer in state.optimizers.values():
             scale_lr(optimizer, self.hyperparameters.schedulers, [lr_factor] * len(optimizer.param_groups))
         state.call_hook("on_rollback")
@@ -295,6 +368,7 @@ class Checkpointer:
 
     def close(self, status: Status, traceback: str | None = None) -> None:
         """Record how training ended, and give up the folder."""
+        self.state.inventory.close()
         if self.state.step:
             self.hyperparameters.leave()
         if (writer := self.state.writer) is None:

@@ -8,15 +8,31 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from torch.optim import Optimizer
+
 from ..errors import TrainlabError, unknown_name
 from ..hunt.quarantine import Quarantine, as_names
 from ..loop.batches import DistributedBatches
 from ..loop.plugins import Status, TrainState
 from ..loop.schedules import scale_lr
 from ..loop.scores import Scores
+from ..loop.step import group_name
 from ..loop.validation import Validator
 from ..store.checkpoints import Checkpoint
 from .checkpointer import Checkpointer
+
+# %% ../../nbs/trainer/commands.ipynb #af369a05
+def _rates(optimizer: Optimizer) -> dict[str, float]:
+    return {group_name(group, number): float(group["lr"]) for number, group in enumerate(optimizer.param_groups)}
+
+
+def _group_number(optimizer: Optimizer, group: int | str | None) -> int:
+    names = [group_name(one, number) for number, one in enumerate(optimizer.param_groups)]
+    if group is None or group in range(len(names)):
+        return int(group or 0)
+    if group not in names:
+        raise unknown_name("parameter group", str(group), names)
+    return names.index(str(group))
 
 # %% ../../nbs/trainer/commands.ipynb #5af8cb1d
 @dataclass
@@ -48,20 +64,31 @@ class Commands:
             self.checkpointer.save()
         return scores
 
-    def set_lr(self, lr: float, optimizer: str | None = None) -> None:
-        """Make the learning rate `lr`. Other parameter groups and the rest of the schedule are scaled with it."""
+    def set_lr(self, lr: float, optimizer: str | None = None, group: int | str | None = None) -> list[str]:
+        """Make the learning rate of one parameter `group` `lr`, or that of the first with the others in proportion.
+
+        The rest of the schedule is scaled with it. Returns a line for each optimizer, which says what was done.
+        """
         if not 0 < float(lr) < math.inf:
             raise TrainlabError(f"The learning rate must be above zero, not {lr!r}.")
         if optimizer is not None and optimizer not in self.state.optimizers:
             raise unknown_name("optimizer", optimizer, self.state.optimizers)
-        schedulers = self.checkpointer.hyperparameters.schedulers
-        for name, one in self.state.optimizers.items():
-            if optimizer in (None, name):
-                before = float(one.param_groups[0]["lr"])
-                scale_lr(one, schedulers, [lr / before if before else 1] * len(one.param_groups))
-                one.param_groups[0]["lr"] = float(lr)
-                self.state.record_event("set_lr", name, before=before, now=float(lr))
+        chosen = {name: one for name, one in self.state.optimizers.items() if optimizer in (None, name)}
+        numbers, lines = {name: _group_number(one, group) for name, one in chosen.items()}, []
+        for name, one in chosen.items():
+            before, number = _rates(one), numbers[name]
+            was = float(one.param_groups[number]["lr"])
+            factors = [lr / was if was and (group is None or at == number) else 1 for at in range(len(before))]
+            scale_lr(one, self.checkpointer.hyperparameters.schedulers, factors)
+            one.param_groups[number]["lr"] = float(lr)
+            groups = {key: [rate, _rates(one)[key]] for key, rate in before.items()}
+            several = {"groups": groups} if len(groups) > 1 else {}
+            self.state.record_event("set_lr", name, before=was, now=float(lr), **several)
+            parts = [f"{key + ' ' if several else ''}from {old:g} to {new:g}" for key, (old, new) in groups.items()]
+            lines.append(f"Learning rate{f' of {name}' if len(self.state.optimizers) > 1 else ''}: {', '.join(parts)}.")
+            self.state.note(lines[-1])
         self.checkpointer.save()
+        return lines
 
     def quarantine(self, names: Any) -> None:
         """Leave samples out from the next batch on."""

@@ -17,7 +17,7 @@ from ..data.shares import Share
 from ..errors import TrainlabError
 from ..loop.attempt import Attempt, LoadError, NoGuard, Rollback, StepGuard
 from ..loop.goals import Goal
-from ..loop.logs import logging_to
+from ..loop.logs import counting_steps, logging_to
 from ..loop.plugins import Status, TrainState
 from ..loop.precision import kernels
 from ..loop.step import Overflow, Step
@@ -111,7 +111,7 @@ class Engine:
                 attempt.require_loaded()
                 if not batches:
                     return None
-                return self.train_step.take(
+                step = self.train_step.take(
                     attempt.number,
                     batches,
                     attempt.carries,
@@ -119,6 +119,7 @@ class Engine:
                     attempt.committed,
                     scale,
                 )
+                break
             except Overflow as overflow:
                 scale = overflow.lower_scale
             except Exception as error:
@@ -129,6 +130,8 @@ class Engine:
                     raise
                 if decision != "redo":
                     return None if decision == "skip" else decision
+        guard.review(attempt)
+        return step
 
     def _stop_if_done(self, last: int | None) -> None:
         state = self.state
@@ -153,6 +156,7 @@ class Engine:
             try:
                 with (
                     logging_to(state.record),
+                    counting_steps(lambda: state.step),
                     torch_threads(self.checkpointer.threads),
                     kernels(config.deterministic, config.benchmark),
                     torch.cuda.device(state.device if state.device.type == "cuda" else -1),
@@ -175,6 +179,7 @@ class Engine:
 
     def _begin(self) -> None:
         state, components = self.state, self.components
+        state.inventory.open()
         record_baseline(self.validator, components.config.baseline)
         if state.writer:
             state.writer.describe(
@@ -182,13 +187,14 @@ class Engine:
             )
         state.timer.lap(None)
         state.call_hook("on_start")
-        if self.checkpointer.is_new:
-            self.checkpointer.save()
+        self.checkpointer.after_start()
 
     def _finish(self) -> None:
         state = self.state
         self.control.commands.stop()
-        if state.finished:  # a run that is stopped only saves, since someone is waiting
+        if (
+            state.finished and not self.checkpointer.read_only
+        ):  # a run that is stopped only saves, since someone is waiting
             self.validator.finish()
         if not self.checkpointer.is_saved:
             self.checkpointer.save()

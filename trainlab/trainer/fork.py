@@ -4,22 +4,26 @@
 __all__ = ['fork_folder', 'copied_config']
 
 # %% ../../nbs/trainer/fork.ipynb #3f4821bc
-import copy
 import os
 import shutil
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from ..config import TrainerConfig
+from ..data.sources import datasets_in
 from ..deploy.signature import cut_from_graphs
 from ..errors import TrainlabError
+from ..loop.attributes import inherit_changes
+from ..loop.groups import inherit_groups
 from ..store import queries
 from ..store.checkpoints import read_checkpoint
 from ..store.files import writing
 from ..store.folder import RunFolder, unused_folder
 from ..store.history import Position
 from ..store.writer import RunWriter
+from .copying import copied
 from .hyperparameters import inherit
 
 # %% ../../nbs/trainer/fork.ipynb #a71318d4
@@ -66,13 +70,19 @@ def fork_folder(parent: RunFolder, checkpoint: str | int, run_dir: str | os.Path
     return child.path
 
 
-def copied_config(config: TrainerConfig) -> TrainerConfig:
-    """`config` with its own copies of everything that training changes. The datasets are shared."""
+def copied_config(config: TrainerConfig, copies: dict[int, Any]) -> TrainerConfig:
+    """`config` with its own copies of everything that training changes. The datasets are shared.
+
+    `copies` has what is to stand for other objects in the user's code, by their ids.
+    """
     names = ("model", "loss_fn", "optimizer", "scheduler", "plugins", "metrics", "train_step", "valid_step")
-    copies = cut_from_graphs(config.model)
+    datasets = [one for data in (config.train, config.valid, config.test) for one in (data, *datasets_in(data))]
+    copies |= cut_from_graphs(config.model) | {id(one): one for one in datasets}
     try:
-        own = copy.deepcopy({name: getattr(config, name) for name in names}, copies)
+        own = copied({name: getattr(config, name) for name in names}, copies)
     except (TypeError, RuntimeError) as error:
         raise TrainlabError(f"This trainer's model, loss or plugins cannot be copied for a fork: {error}") from None
     inherit(copies)
+    inherit_changes(copies)
+    inherit_groups(copies)
     return replace(config, **own)

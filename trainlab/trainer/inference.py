@@ -12,12 +12,13 @@ import torch
 from torch import nn
 
 from ..config import EvalSet
-from ..data.batches import joined, to_device
+from ..data.batches import joined
 from ..data.order import Cursor
+from ..data.padding import has_padding
+from ..data.structure import leaves_of, to_device
 from ..errors import TrainlabError
-from ..hunt.replay import kept_weights
 from ..loop.evaluation import Evaluator
-from ..loop.modes import evaluating
+from ..loop.inventory import evaluating, preserved
 from ..loop.results import Result
 from ..loop.scores import Scores
 from ..store import queries
@@ -42,7 +43,7 @@ def score(components: Components, role: str, dataset: Any, weights: AbstractCont
 
 
 def predict(components: Components, dataset: Any, batch_size: int | None = None) -> Any:
-    """The model's outputs for `dataset`, in order and on the CPU."""
+    """The model's outputs for `dataset`, in order and on the CPU. Samples that would be padded go through it singly."""
 
     def forward(model: nn.Module, batch: Any) -> Result:
         args, kwargs, _ = components.keys.split(batch)
@@ -55,7 +56,13 @@ def predict(components: Components, dataset: Any, batch_size: int | None = None)
         for loaded in stream:
             for failure in loaded.failures:
                 raise TrainlabError(f"{failure.name} could not be loaded. {failure.message}")
-            outputs += [to_device(result.output, torch.device("cpu")) for _, result in evaluator.results(model, loaded)]
+            parts = [loaded]
+            if any(map(has_padding, leaves_of([batch.data for batch in loaded.batches]))):
+                parts = [source.load(loaded.request, [[row]]) for row in range(len(loaded.request.parts[0]))]
+            for part in parts:
+                outputs += [
+                    to_device(result.output, torch.device("cpu")) for _, result in evaluator.results(model, part)
+                ]
     return joined(outputs)
 
 # %% ../../nbs/trainer/inference.ipynb #a7468827
@@ -63,7 +70,7 @@ def predict(components: Components, dataset: Any, batch_size: int | None = None)
 def borrowed_weights(components: Components, folder: RunFolder, checkpoint: str | int) -> Iterator[None]:
     """Run a block with a checkpoint's weights in the model."""
     materialise(components)
-    with kept_weights(model := components.config.model):
+    with preserved(model := components.config.model, weights=True):
         load_into(model, folder.weights(checkpoint)[1], str(folder.path))
         yield
 
@@ -75,8 +82,8 @@ def record_test(folder: RunFolder, at: Checkpoint, scores: Scores) -> None:
         epoch, seconds = queries.time_of_step(folder.history, *at)
         writer.move_to(Position(*at, epoch, seconds))
         writer.scalars(scores, epoch)
-        for problem in scores.problems:
-            writer.add("problems", *problem)
+        writer.add_findings(scores.problems, scores.matrices)
+        folder.history.create()
         folder.history.commit(writer.take(), folder.history.position())
     finally:
         writer.close()

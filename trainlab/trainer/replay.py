@@ -11,13 +11,16 @@ from typing import Any
 
 from ..data.batches import Batch, own_name
 from ..data.loading import Loader, tell_epoch, torch_threads
-from ..data.order import Cursor
+from ..data.order import Cursor, generators_of
 from ..data.seeds import kept_generators
 from ..data.shares import Share
+from ..data.streams import Stream
+from ..data.structure import to_device
 from ..errors import TrainlabError, unknown_name
-from ..hunt.replay import Outcome, replay, with_weights
+from ..hunt.replay import Outcome, replay
 from ..run import Run
 from ..store import queries
+from ..store.checkpoints import read_checkpoint
 from ..store.samples import read_place
 from .build import Components
 
@@ -34,10 +37,15 @@ def past_batches(components: Components, run: Run, step: int) -> list[Batch]:
         raise TrainlabError(f"Step {step} cannot be made again, because {gone.pop()} changed after it.")
     ordering = {name: then[name] for name in then.keys() & {"batch_size", "accumulate", "shuffle", "drop_last", "seed"}}
     with kept_generators():
-        components = Components(replace(components.config, num_workers=0, plugins=(), **ordering))
+        components = Components(
+            replace(components.config, num_workers=0, plugins=(), **{"seed": run.options["trainer"]["seed"]} | ordering)
+        )
         batches = components.batches()
+        if isinstance(batches.source, Stream) or generators_of(components.config.train):
+            latest = read_checkpoint(run.folder.file(run.folder.checkpoint("latest")))
+            batches.source.load_state_dict(latest.get("data", {}))
         if isinstance(source := batches.source, Loader):
-            request = next(source.order.requests(epoch, offset))
+            request = next(source.requests(epoch, offset))
         else:
             with closing(source.stream(Cursor(epoch, offset))) as stream:
                 request = next(stream).request
@@ -76,16 +84,13 @@ def replay_step(
     weights: Mapping[str, Any],
     carries: Any = None,
     phase: int | None = None,
+    rest: Mapping[str, Any] | None = None,
 ) -> Outcome:
-    """Compute a step on `batches` with `weights`, under the tracer, and leave the model as it was."""
-    model = components.config.model
-    train_step = components.train_step(components.state())
-    gradients = [(weight, weight.grad) for weight in model.parameters()]
-    try:
-        with kept_generators(components.device), with_weights(model, weights):
-            model.zero_grad()
-            return replay(train_step, step, batches, carries, phase, trace=True)
-    finally:
-        train_step.close()
-        for weight, gradient in gradients:
-            weight.grad = gradient
+    """Compute a step on `batches` with `weights` and the `rest` of the state, under the tracer, and undo it."""
+    state = components.state()
+    with kept_generators(components.device), state.inventory.preserved(state.inventory.all_weights):
+        state.inventory.open()
+        with state.inventory.borrowing({**(rest or {}), "model": weights}):
+            return replay(
+                components.train_step(state), step, batches, to_device(carries, components.device), phase, trace=True
+            )

@@ -20,10 +20,10 @@ from ..data.seeds import seed_at
 from ..errors import TrainlabError, TrainlabWarning, format_names, unknown_name
 from ..loop.evaluation import Evaluator
 from ..loop.goals import Goal, parse_target
-from ..loop.modes import evaluating
+from ..loop.inventory import evaluating, preserved
 from ..loop.scores import Scores
 from ..loop.triggers import as_triggers
-from ..store.checkpoints import read_checkpoint, weights_in
+from ..store.checkpoints import load_into, read_checkpoint, weights_in
 from ..store.folder import RunFolder
 from ..torch_internals import uncompiled
 from .build import Components
@@ -51,7 +51,7 @@ def load_what_fits(model: nn.Module, given: Any) -> None:
         raise TrainlabError(
             f"init_from: no weight in {origin} ({format_names(list(weights), 3)}) fits this model's names and shapes."
         )
-    uncompiled(model).load_state_dict(own | taken)
+    load_into(model, own | taken, origin)
     if missing := [name for name in own if name not in taken]:
         message = (
             f"init_from: {origin} has nothing that fits {format_names(missing)}, which keep their own first values."
@@ -75,7 +75,7 @@ def initialise(components: Components) -> None:
     config = components.config
     materialise(components)
     if config.init:
-        seed_at(config.seed, "init", device=components.device)
+        seed_at(components.seed, "init", device=components.device)
         with torch.no_grad():
             config.model.apply(config.init)  # type: ignore[arg-type]
     if config.init_from is not None:
@@ -98,7 +98,7 @@ def rehearse(components: Components, goal: Goal) -> None:
     scores = Scores()
     materialise(components)
     for validator in components.validators:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), preserved(components.config.model, components.config.loss_fn, weights=True):
             warnings.filterwarnings("ignore", module="torchmetrics")  # about the classes that one batch lacks
             validator.score(components.config.model, scores, batches=1)
     _check_cycles(components, goal)

@@ -4,6 +4,7 @@
 __all__ = ['try_everything', 'Sweep', 'sweep_lr', 'parameter_table']
 
 # %% ../../nbs/trainer/trials.ipynb #7fb942a4
+import copy
 import math
 import tempfile
 import time
@@ -55,22 +56,15 @@ def _trial(components: Components, initialised: bool) -> Iterator[Iterator[Step]
     """A block with the steps of a new run, after which everything is as it was."""
     with kept_generators(components.device):
         materialise(components)
+        components = copy.copy(components)
+        components.scaler, guard = copy.copy(components.scaler), _TrialGuard() if components.guard else None
         state = components.state([components.scaler] if components.scaler else [])
-        kept = components.state()
-        before, gradients = kept.state_dict(), [(weight, weight.grad) for weight in state.model.parameters()]
-        guard = _TrialGuard() if components.guard else None
         share = Share(launched()[1])  # each rank's share in turn: the whole may not fit a device
         engine = Engine(components, state, Goal(), guard=guard, share=share, validates=False)
-        try:
+        with state.inventory.trial(), closing(engine.batches):
             if not initialised:
                 initialise(components)
-            with closing(engine.batches):
-                yield filter(None, engine.steps())
-        finally:
-            kept.load_state_dict(before)
-            engine.train_step.close()
-            for weight, gradient in gradients:
-                weight.grad = gradient
+            yield filter(None, engine.steps())
 
 
 def try_everything(components: Components, initialised: bool = True, run_dir: Any = None) -> dict[str, float]:

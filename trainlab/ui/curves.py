@@ -4,6 +4,7 @@
 __all__ = ['quantities', 'Look', 'Reader', 'curve', 'chart', 'event_words', 'run_figures']
 
 # %% ../../nbs/ui/curves.ipynb #1aaaf9d8
+import re
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -38,6 +39,8 @@ def quantities(names: Iterable[str]) -> dict[str, dict[str, str]]:
         found.setdefault(_TITLES.get(first, first) + slash + rest, {})[role] = name
 
     def rank(title: str) -> int:
+        if re.search(r"/\d+/\d+$", title):  # an entry of a matrix
+            return 6
         if title.split("/")[0] == "loss":
             return 0 if title == "loss" else 4
         scored = any(not role.startswith("train") for role in found[title])
@@ -160,6 +163,10 @@ _ROUTINE = ("pause", "resume", "save", "validate", "refused")
 
 def event_words(kind: str, subject: str, detail: dict[str, Any]) -> str:
     """One of a run's events as a phrase."""
+    if "groups" in detail:
+        return "learning rates changed: " + ", ".join(
+            f"{name} from {words(old)} to {words(new)}" for name, (old, new) in detail["groups"].items()
+        )
     if "now" in detail:
         before, now = (words(v) if isinstance(v, float) else v for v in (detail.get("before"), detail["now"]))
         return f"{'learning rate' if kind == 'set_lr' else subject} changed from {before} to {now}"

@@ -118,7 +118,7 @@ def sample_blocks(
     # Imported here, so that a dashboard of curves opens without waiting for torch.
     from torch.utils import data
 
-    from trainlab.data.batches import Keys
+    from trainlab.data.inputs import Keys
     from trainlab.data.seeds import kept_generators
     from trainlab.metrics.previews import as_clip, audio_media
 
