@@ -387,7 +387,10 @@ def named_optimizers(given: Any) -> dict[str, Optimizer]:
     listed = [] if given is None else given if isinstance(given, list | tuple) else [given]
     named = {str(name): one for name, one in (given.items() if isinstance(given, Mapping) else enumerate(listed))}
     for one in named.values():
-        if not isinstance(one, Optimizer):
+        # Some wrappers of an optimizer are not of its class.
+        if isinstance(one, type) or not all(
+            hasattr(one, name) for name in ("step", "param_groups", "state", "state_dict")
+        ):
             raise TrainlabError(f"optimizer must be like torch.optim.Adam(model.parameters()), not {one!r}.")
         if isinstance(one, LBFGS):
             raise TrainlabError("LBFGS computes the loss again inside its step, which trainlab's steps do not allow.")

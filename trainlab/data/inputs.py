@@ -13,8 +13,8 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
-from .padding import lengths_of, mask_of, padding_of
-from .structure import named_fields
+from .padding import has_padding, lengths_of, mask_of, padding_of
+from .structure import PADDING, named_fields
 from ..errors import unknown_name
 from ..torch_internals import uncompiled
 
@@ -46,10 +46,16 @@ def padding_arguments(
         return {}
     given = {**dict(zip(parameters, args, strict=False)), **kwargs}
     padded = next((given[name] for name in parameters if padding_of(given.get(name))), None)
-    wanted = [name for name in _FROM_PADDING if name in parameters and name not in given and padded is not None]
-    if "mask" in wanted and parameters["mask"].default is not inspect.Parameter.empty:
-        wanted.remove("mask")
-    return {name: _FROM_PADDING[name](padded) for name in wanted}  # type: ignore[arg-type]
+    if padded is None:
+        return {}
+    # An optional one is given only when there is something to mask, and never one that is just called "mask".
+    helps = has_padding(padded) and vars(padded)[PADDING].axis is not None
+    wanted = [
+        name
+        for name in _FROM_PADDING.keys() & parameters.keys() - given.keys()
+        if parameters[name].default is inspect.Parameter.empty or (helps and name != "mask")
+    ]
+    return {name: _FROM_PADDING[name](padded) for name in sorted(wanted)}
 
 # %% ../../nbs/data/inputs.ipynb #9f1cefba
 @dataclass(frozen=True)

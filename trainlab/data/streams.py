@@ -74,6 +74,16 @@ class DeferringStream(IterableDataset[Any]):
         return (sample.make() for sample in self.deferred())
 
 
+def _names_in(batch: Any, size: int) -> list[str]:
+    """The names in a ready-made batch: its paths, webdataset's keys, or the ids of lhotse's cuts."""
+    if not isinstance(batch, Mapping):
+        return []
+    for key in ("path", "__key__", "cuts", "cut"):
+        if length_of(batch.get(key)) == size and not isinstance(batch[key], str | torch.Tensor):
+            return [str(getattr(one, "id", one)) for one in batch[key]]
+    return _names_in(batch.get("supervisions"), size)
+
+
 def _name_of(position: int, item: Any) -> str:
     if isinstance(item, Mapping) and "path" not in item and "__key__" in item:
         return str(item["__key__"])
@@ -198,7 +208,7 @@ class Stream:
                         "sample. Pass the stream of samples, with batch_size and collate_fn."
                     )
                 data = held if kept == positions else select_rows(held, chosen, len(positions))
-                names = [*map(str, data.get("path", data.get("__key__", [])))] if isinstance(data, Mapping) else []
+                names = [own_names[row] for row in chosen] if (own_names := _names_in(held, len(positions))) else []
             else:
                 if not (made := list(self._items(loaded, [(positions[row], held[row]) for row in chosen]))):
                     continue

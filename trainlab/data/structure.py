@@ -8,7 +8,7 @@ __all__ = ['PADDING', 'CPU', 'named_fields', 'with_fields', 'map_leaves', 'leave
 import copy
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Mapping, MutableMapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -166,6 +166,8 @@ def _is_ragged(data: Any, size: int, top: bool) -> bool:
     """Whether `data` is a list with an entry for each sample, and not a list of fields."""
     if not (_is_plain_list(data) and len(data) == size):
         return False
+    if len({(type(child), getattr(child, "ndim", 0)) for child in data}) > 1 and any(map(_sizes, data)):
+        return False
     fields = [sizes for child in data for sizes in _sizes(child)]
     return not fields or not (top or all(sizes[0] == size for sizes in fields))
 
@@ -183,6 +185,8 @@ def _map_rows(function: Callable[[Any, int], Any], data: Any, size: int, top: bo
         return with_fields(data, {key: _map_rows(function, value, size, False) for key, value in fields.items()})
     if isinstance(data, tuple | list):
         return type(data)([_map_rows(function, value, size, False) for value in data])
+    if isinstance(data, Collection) and not isinstance(data, str | bytes | Tensor | np.ndarray) and len(data) == size:
+        return function(list(data), 0)  # such as lhotse's cuts
     return data
 
 

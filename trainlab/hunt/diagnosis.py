@@ -85,16 +85,28 @@ def _nominations(replayer: Replayer, symptom: Symptom, outcome: Outcome, left: l
     by_measure = {"loss": [outcome.values, outcome.pulls], "grad_norm": [outcome.pulls, outcome.values]}
     for values in by_measure.get(symptom.measure, []):
         yield _standing_out(values, symptom)
+    yield from _by_halves(replayer, symptom, outcome, left)
+
+
+def _by_halves(replayer: Replayer, symptom: Symptom, outcome: Outcome, left: list[int]) -> Iterator[Collection[int]]:
+    """The nomination that needs no knowledge of which row is which sample."""
     yield _bisected(replayer, symptom, left)
 
 
 def locate(replayer: Replayer, symptom: Symptom, outcome: Outcome) -> list[int]:
     """The samples without which the step is sound and each of which makes it unsound. Empty if there are none such."""
+    found = _follow(_nominations, replayer, symptom, outcome)
+    return found if found or symptom.finite else _follow(_by_halves, replayer, symptom, outcome)
+
+
+def _follow(
+    nominations: Callable[..., Iterator[Collection[int]]], replayer: Replayer, symptom: Symptom, outcome: Outcome
+) -> list[int]:
     found: set[int] = set()
     for _ in range(8):  # one fault can hide another
         left = [index for index in replayer.indexes if index not in found]
         nominated = next(
-            (group for group in _nominations(replayer, symptom, outcome, left) if 0 < len(group) < len(left)), ()
+            (group for group in nominations(replayer, symptom, outcome, left) if 0 < len(group) < len(left)), ()
         )
         found |= {*nominated}
         if not nominated or (symptom.finite and len(found) > max(1, len(replayer.indexes) // 2)):

@@ -238,9 +238,8 @@ class Changes:
         """Remember how training left the holders."""
         left: dict[str, dict[tuple[str, str], Any]] = {path: {} for path in self.holders}
         for slot, (copy, _) in self._differences().items():
-            first = self._first.get(slot, _ABSENT)
-            if isinstance(copy, _SCALARS) and not isinstance(first, Tensor):
-                left[slot.holder][slot[1:]] = first, copy
+            if not isinstance(first := self._first.get(slot, _ABSENT), _Unsaved):
+                left[slot.holder][slot[1:]] = first, copy if isinstance(copy, _SCALARS) else _ABSENT
         for path, holder in self.holders.items():
             with suppress(TypeError):
                 _left[holder] = left[path]

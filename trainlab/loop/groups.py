@@ -86,11 +86,11 @@ class Groups:
             for group in optimizer.param_groups
             if group["params"] and all(id(weight) in self._given - saved for weight in group["params"])
         ]
-        templates = [*optimizer.param_groups, *[optimizer.defaults] * len(names)]
+        templates = [*optimizer.param_groups, *[getattr(optimizer, "defaults", {})] * len(names)]
         shaped = [
             {**like, "params": [known[name] for name in group]} for like, group in zip(templates, names, strict=False)
         ]
-        optimizer.param_groups = shaped
+        optimizer.param_groups[:] = shaped
         optimizer.load_state_dict(from_checkpoint(state))
         optimizer.param_groups.extend(later)
         if own:

@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from ..data.structure import CPU
 from .attributes import MOST_ITEMS, Changes, HookChanges
 from .groups import Groups
-from .holders import MODULE_FIELDS, find_holders
+from .holders import MODULE_FIELDS, Stepper, find_holders
 from .modes import Modes, modes_of, set_modes, switches_do_work, with_modes
 from .snapshots import CONTAINERS, Snapshot, WeightWatch, self_updating, worth_copying
 from ..store.state import from_checkpoint, to_checkpoint
@@ -36,8 +36,19 @@ def _small_container(value: Any) -> bool:
 class Survey:
     """Where the state of some `roots` and `optimizers` is just now."""
 
-    def __init__(self, roots: Mapping[Any, Any], optimizers: Collection[Optimizer] = ()) -> None:
-        self.holders = find_holders(roots)
+    def __init__(
+        self,
+        roots: Mapping[Any, Any],
+        optimizers: Collection[Optimizer] = (),
+        referred: Mapping[str, Any] | None = None,
+    ) -> None:
+        found = find_holders(roots, referred)
+        self.holders = {name: one for name, one in found.items() if not isinstance(one, Stepper)}
+        self.steppers = {  # those that the user's code steps by itself
+            name: one
+            for name, one in found.items()
+            if isinstance(one, Stepper) and not any(getattr(one, "state", None) is given.state for given in optimizers)
+        }
         self.modules = [one for one in self.holders.values() if isinstance(one, nn.Module)]
         self.buffer_tables = [buffer_table(module) for module in self.modules]
         # A lazy module changes its class when it is first called, which nothing can undo.
@@ -72,9 +83,9 @@ class Survey:
         """The buffers as they are now."""
         return [one for table in self.buffer_tables for one in table.values() if one is not None and not is_lazy(one)]
 
-    def snapshot(self, weights: Iterable[Tensor] = ()) -> Snapshot:
+    def snapshot(self, weights: Iterable[Tensor] = (), steppers: Iterable[Stepper] = ()) -> Snapshot:
         """All that a forward pass may change, and some `weights` too, which are kept on the host."""
-        return Snapshot(self.tables, self.containers, [*self.buffers(), *self.copied], weights)
+        return Snapshot(self.tables, self.containers, [*self.buffers(), *self.copied], weights, steppers)
 
 
 @contextmanager
@@ -137,7 +148,7 @@ _THOROUGH_STEPS = frozenset([1, 2, *(8**power for power in range(1, 12))])
 
 # %% ../../nbs/loop/inventory.ipynb #aaa112fe
 class Inventory:
-    """The state of a model, its loss and its optimizers, of `others` that may hold some, and of `datasets`.
+    """The state of a model, its loss and its optimizers, of a `step_fn`, of `datasets`, and of what is `referred` to.
 
     It follows changes from `open` until `close`.
     """
@@ -147,21 +158,26 @@ class Inventory:
         model: nn.Module,
         optimizers: Mapping[str, Optimizer],
         loss: Any = None,
-        others: Mapping[str, Any] | None = None,
+        step_fn: Any = None,
+        referred: Mapping[str, Any] | None = None,
         datasets: Mapping[str, Any] | None = None,
         device: torch.device = CPU,
     ) -> None:
         self.model, self.optimizers, self.device = uncompiled(model), optimizers, device
         self.loss_module = loss if isinstance(loss, nn.Module) else None
-        self._roots, self._datasets = {"model": self.model, "loss": loss, **(others or {})}, datasets or {}
+        self._roots, self._referred = {"model": self.model, "loss": loss, "train_step": step_fn}, referred
+        self._datasets = datasets or {}
         self.modes = Modes(self.model, optimizers.values())
         self.is_open = False
         self._look_again()
         self.groups: dict[str, Groups] = {}
         self.changes, self.data_changes = Changes({}), HookChanges({})
 
+    def _new_survey(self) -> Survey:
+        return Survey(self._roots, self.optimizers.values(), self._referred)
+
     def _look_again(self) -> None:
-        self._survey, self._watch, self._steps = Survey(self._roots, self.optimizers.values()), WeightWatch(), 0
+        self._survey, self._watch, self._steps = self._new_survey(), WeightWatch(), 0
 
     def open(self) -> None:
         """Enter train mode, and take everything as it then is for the start."""
@@ -178,7 +194,7 @@ class Inventory:
         }
         self.groups = {name: Groups(optimizer, named) for name, optimizer in self.optimizers.items()}
         self.changes = Changes(holders, self._in_state_dicts, self.device)
-        self.data_changes = HookChanges(find_holders(self._datasets, depth=3))
+        self.data_changes = HookChanges(Survey(self._datasets).holders)
 
     def remember(self) -> None:
         """Note how training has left everything, so that the user's later changes can be told from its own."""
@@ -213,11 +229,11 @@ class Inventory:
         if self._watch.look(thoroughly := self._steps in _THOROUGH_STEPS):
             self._survey.choose_copies()
         if thoroughly:
-            self._survey = Survey(self._roots, self.optimizers.values())
+            self._survey = self._new_survey()
             weights = self._survey.weights if self._steps == 1 else self._survey.untrained
             copied = {*map(id, self._survey.copied)}
             self._watch.watch({name: one for name, one in weights.items() if id(one) not in copied})
-        return self._survey.snapshot()
+        return self.snapshot()
 
     def before_commit(self, optimizers: Collection[Optimizer]) -> None:
         """Say that some optimizers are about to step. Only in the first step are their own parameters watched."""
@@ -246,7 +262,7 @@ class Inventory:
 
     def snapshot(self, weights: Iterable[Tensor] = ()) -> Snapshot:
         """What undoes a forward pass, and any change to some `weights`."""
-        return self._survey.snapshot(weights)
+        return self._survey.snapshot(weights, self._survey.steppers.values())
 
     @contextmanager
     def preserved(self, weights: Iterable[Tensor] = ()) -> Iterator[None]:
@@ -307,6 +323,7 @@ class Inventory:
             "loss": _learned_by(self.loss_module),
             "attributes": self.changes.state_dict(),
             "groups": {name: groups.state_dict() for name, groups in self.groups.items()},
+            "steppers": {name: one.state_dict() for name, one in self._survey.steppers.items()},
         }
 
     def state_dict(self) -> dict[str, Any]:
@@ -326,6 +343,9 @@ class Inventory:
             self.changes.load_state_dict(state["attributes"])
         for name, own in state.get("groups", {}).items():
             self.groups[name].load_loose(own)
+        for name, stepper in self._survey.steppers.items():
+            if name in state.get("steppers", {}):
+                stepper.load_state_dict(from_checkpoint(state["steppers"][name]))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go back to what `state_dict` gave. An optimizer that it lacks stays as it is."""

@@ -55,7 +55,7 @@ def same_bits(tensor: Tensor, other: Tensor) -> bool:
 
 
 class Snapshot:
-    """Copies of some `tables`, of `containers`, and of `tensors`, which may be kept `on_host`."""
+    """Copies of `tables`, `containers`, `tensors`, tensors to keep `on_host`, and the states of `steppers`."""
 
     def __init__(
         self,
@@ -63,11 +63,13 @@ class Snapshot:
         containers: Iterable[Any],
         tensors: Iterable[Tensor],
         on_host: Iterable[Tensor] = (),
+        steppers: Iterable[Any] = (),
     ) -> None:
         self._copies: list[tuple[Any, Any]] = [(table, dict(table)) for table in tables]
         self._copies += [(container, copy.copy(container)) for container in containers]
         self._copies += [(tensor, tensor.detach().clone()) for tensor in tensors]
         self._copies += [(tensor, tensor.detach().to("cpu", copy=True)) for tensor in on_host]
+        self._states = [(stepper, copy.deepcopy(stepper.state_dict())) for stepper in steppers]
 
     def restore(self, except_for: Collection[Tensor] = (), only_tensors: bool = False) -> None:
         """Put everything back."""
@@ -75,6 +77,8 @@ class Snapshot:
         for target, value in self._copies:
             if id(target) not in skipped and (isinstance(target, Tensor) or not only_tensors):
                 assign(target, value)
+        for stepper, state in self._states:
+            stepper.load_state_dict(copy.deepcopy(state))
 
     def holds(self) -> bool:
         """Whether its tables still hold the same objects, and its tensors the same values."""

@@ -142,7 +142,8 @@ def _values(optimizers: Mapping[str, Optimizer], phases: list[Phase], logged: Lo
     for name, optimizer in optimizers.items():
         prefix = f"train/lr/{name}" if len(optimizers) > 1 else "train/lr"
         for number, group in enumerate(optimizer.param_groups):
-            values[f"{prefix}/{group_name(group, number)}" if number else prefix] = float(group["lr"])
+            if group.get("lr") is not None:  # Adafactor chooses its own
+                values[f"{prefix}/{group_name(group, number)}" if number else prefix] = float(group["lr"])
     return values
 
 # %% ../../nbs/loop/step.ipynb #100cf61e
@@ -287,6 +288,8 @@ class TrainStep:
         dist, offers, has_more = self.dist, {}, False
         own = batches if dist.size == 1 else [batch for batch in batches if batch.rank == dist.rank]
         step_size = sum(len(batch.indexes) for batch in batches)
+        for optimizer in self.optimizers.values():  # before the forward pass, which may call backward itself
+            optimizer.zero_grad()
         for index in itertools.count():
             phase, objective = None, None
             with dist.sharing_errors():
@@ -328,8 +331,9 @@ class TrainStep:
         """The phase that a batch's loss belongs to. The first batch begins it."""
         if phase is None:
             phase = Phase(index, name, [self.optimizers[name]] if name else list(self.optimizers.values()))
-            for optimizer in phase.optimizers:
-                optimizer.zero_grad()
+            if index:  # the earlier phases' losses have reached its parameters too
+                for optimizer in phase.optimizers:
+                    optimizer.zero_grad()
             self.reducer.begin()
         elif name != phase.name:
             raise TrainlabError("The batches of one step must yield their optimizers in one order.")

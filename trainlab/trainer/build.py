@@ -33,7 +33,6 @@ from ..loop.batches import DistributedBatches
 from ..loop.distributed import SINGLE_PROCESS, Distributed, launched
 from ..loop.evaluation import Evaluator
 from ..loop.goals import Goal, Monitor
-from ..loop.holders import referred_to
 from ..loop.inventory import Inventory
 from ..loop.plugins import HOOKS, Plugin, TrainState
 from ..loop.precision import LossScale, mixed
@@ -229,18 +228,18 @@ class Components:
 
     def inventory(self) -> Inventory:
         """A new inventory of all that may hold state: the model, the loss, the step function, plugins and datasets."""
-        config, others = self.config, {"train_step": self.config.train_step}
+        config, referred = self.config, dict[str, Any]()
         for name, plugin in _by_name(self.plugins).items():
             if not type(plugin).__module__.startswith("trainlab."):
-                held = vars(plugin) | {
-                    key: one for hook in HOOKS for key, one in referred_to(getattr(plugin, hook)).items()
-                }
-                others |= {f"{name}.{key}": one for key, one in held.items() if isinstance(one, nn.Module)}
+                referred |= {f"{name}.{key}": one for key, one in vars(plugin).items()}
+                referred |= {f"{name}.{hook}": getattr(plugin, hook) for hook in HOOKS}
         datasets = {}
         for role, dataset in self.datasets().items():
             for number, inner in enumerate(datasets_in(dataset)):
                 datasets[f"{role}.{number}" if number else role] = inner
-        return Inventory(config.model, self.optimizers, config.loss_fn, others, datasets, self.device)
+        return Inventory(
+            config.model, self.optimizers, config.loss_fn, config.train_step, referred, datasets, self.device
+        )
 
     def batches(self, dist: Distributed = SINGLE_PROCESS, share: Share | None = None) -> DistributedBatches:
         """The training data, as a rank of `dist` gets it."""

@@ -369,7 +369,7 @@ class Checkpointer:
     def close(self, status: Status, traceback: str | None = None) -> None:
         """Record how training ended, and give up the folder."""
         self.state.inventory.close()
-        if self.state.step:
+        if self.state.step or not self.is_new:
             self.hyperparameters.leave()
         if (writer := self.state.writer) is None:
             return

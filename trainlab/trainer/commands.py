@@ -14,7 +14,7 @@ from ..errors import TrainlabError, unknown_name
 from ..hunt.quarantine import Quarantine, as_names
 from ..loop.batches import DistributedBatches
 from ..loop.plugins import Status, TrainState
-from ..loop.schedules import scale_lr
+from ..loop.schedules import require_rates, scale_lr
 from ..loop.scores import Scores
 from ..loop.step import group_name
 from ..loop.validation import Validator
@@ -74,6 +74,7 @@ class Commands:
         if optimizer is not None and optimizer not in self.state.optimizers:
             raise unknown_name("optimizer", optimizer, self.state.optimizers)
         chosen = {name: one for name, one in self.state.optimizers.items() if optimizer in (None, name)}
+        require_rates(chosen.values())
         numbers, lines = {name: _group_number(one, group) for name, one in chosen.items()}, []
         for name, one in chosen.items():
             before, number = _rates(one), numbers[name]

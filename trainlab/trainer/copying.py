@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import nn
 
-from ..loop.holders import is_users
+from ..loop.holders import Stepper, is_users
 
 # %% ../../nbs/trainer/copying.ipynb #4f132f21
 def _global_names(code: CodeType) -> Iterator[str]:
@@ -52,7 +52,7 @@ def rebound(thing: Any, copies: dict[int, Any]) -> Any:
     """`thing`, or a copy of it that refers to `copies` in place of their originals."""
     if id(thing) in copies:
         return copies[id(thing)]
-    if isinstance(thing, nn.Module):
+    if isinstance(thing, nn.Module | Stepper):
         return copy.deepcopy(thing, copies)
     if type(thing) in (list, tuple, dict) and len(thing) <= 1000:
         values = list(thing.values()) if isinstance(thing, dict) else thing

@@ -25,6 +25,7 @@ from ..errors import TrainlabError
 from ..loop.attempt import Attempt, Decision, NoGuard
 from ..loop.distributed import launched
 from ..loop.goals import Goal
+from ..loop.schedules import require_rates
 from ..loop.scores import Scores
 from ..loop.step import NotFinite, Step
 from ..store.checkpoints import read_checkpoint, write_checkpoint
@@ -107,6 +108,7 @@ def sweep_lr(components: Components, start: float, end: float, steps: int, initi
     """Train for up to `steps` steps while the rate rises from `start` to `end`."""
     if not (0 < start < end and steps >= 10):
         raise TrainlabError("find_lr needs 0 < start < end, and at least 10 steps.")
+    require_rates(components.optimizers.values())
     rows: list[tuple[float, float, float]] = []
     running, lowest = 0.0, math.inf
     with _trial(components, initialised) as taken:

@@ -1,0 +1,238 @@
+"""Whatever training changes survives a resume, a rollback and a fork, and a step that is undone leaves none of it."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset
+
+import trainlab as tl
+
+
+def samples(spike=0.0):
+    inputs = torch.randn(32, 4, generator=torch.Generator().manual_seed(0))
+    targets = inputs[:, :1].clone()
+    targets[9] += spike
+    return TensorDataset(inputs, targets)
+
+
+class Calls(tl.Plugin):
+    def __init__(self, **hooks):
+        for name, hook in hooks.items():
+            setattr(self, name, hook)
+
+
+def trainer_for(run_dir, model, optimizer=None, loss_fn=None, hooks=None, **options):
+    options = {"train": samples(), "valid": samples(), "batch_size": 8, "plugins": [Calls(**hooks or {})]} | options
+    optimizer = optimizer or torch.optim.Adam(model.parameters(), 0.02)
+    return tl.Trainer(model, loss_fn or nn.MSELoss(), optimizer, run_dir=run_dir, progress=False, **options)
+
+
+def layers():
+    return nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(0.3), nn.Linear(4, 1))
+
+
+def after_first_epoch(change):
+    return {"on_epoch": lambda training: training.epoch == 1 and change(training)}
+
+
+def unfrozen(run_dir):
+    (model := layers())[0].requires_grad_(False)
+    return trainer_for(run_dir, model, hooks=after_first_epoch(lambda training: training.model.requires_grad_(True)))
+
+
+def frozen_at_the_start_and_then_not(run_dir):
+    hooks = after_first_epoch(lambda training: training.model.requires_grad_(True))
+    hooks["on_start"] = lambda training: training.model[0].requires_grad_(False)
+    return trainer_for(run_dir, layers(), hooks=hooks)
+
+
+def with_a_later_group(run_dir):
+    optimizer = torch.optim.Adam((model := layers())[3].parameters(), 0.02)
+    hooks = after_first_epoch(lambda training: optimizer.add_param_group({"params": model[0].parameters(), "lr": 0.1}))
+    return trainer_for(run_dir, model, optimizer, hooks=hooks)
+
+
+def with_a_free_temperature(run_dir):
+    model, scale = layers(), nn.Parameter(torch.ones(()))
+    optimizer = torch.optim.Adam([*model.parameters(), scale], 0.02)
+    return trainer_for(run_dir, model, optimizer, lambda output, target: (output * scale - target).square())
+
+
+def with_annealed_options(run_dir):
+    model, loss_fn = layers(), nn.HuberLoss(delta=1.0)
+
+    def anneal(training):
+        model[2].p, loss_fn.delta = model[2].p / 2, loss_fn.delta / 2
+        model[1].eval()
+
+    return trainer_for(run_dir, model, loss_fn=loss_fn, hooks={"on_epoch": anneal})
+
+
+def with_a_scheduler_of_a_plugins_own(run_dir):
+    optimizer = torch.optim.Adam((model := layers()).parameters(), 0.02)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda epoch: 0.5**epoch)
+    return trainer_for(run_dir, model, optimizer, hooks={"on_epoch": lambda training: scheduler.step()})
+
+
+class Follower(nn.Module):
+    """A momentum encoder too large to be copied unseen, a count and a buffer that `state_dict` lacks."""
+
+    def __init__(self):
+        super().__init__()
+        self.query, self.head, self.calls = nn.Linear(4, 70_000), nn.Linear(4, 1), 0
+        self.key = copy.deepcopy(self.query).requires_grad_(False)
+        self.register_buffer("centre", torch.zeros(()), persistent=False)
+
+    def forward(self, inputs):
+        if self.training:
+            self.key.weight.data.lerp_(self.query.weight.data, 0.1)
+            self.centre, self.calls = 0.9 * self.centre + 0.1 * inputs.mean(), self.calls + 1
+        return self.head((self.query(inputs) + self.key(inputs))[:, :4] - self.centre) * min(1, self.calls / 10)
+
+
+def with_a_momentum_encoder(run_dir, **options):
+    return trainer_for(run_dir, Follower(), **options)
+
+
+class Complex(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(4, 1, dtype=torch.complex64))
+
+    def forward(self, inputs):
+        return (inputs.to(torch.complex64) @ self.weight).abs()
+
+
+def with_complex_weights(run_dir):
+    return trainer_for(run_dir, Complex(), ema=0.9)
+
+
+def gan(run_dir, **options):
+    pair = nn.ModuleDict({"critic": layers(), "generator": nn.Linear(4, 4)})
+    optimizers = {name: torch.optim.Adam(part.parameters(), 0.02) for name, part in pair.items()}
+
+    def step(model, batch):
+        fake = pair.generator(torch.randn_like(batch[0]))
+        yield "critic", (pair.critic(batch[0]) - batch[1]).square() + pair.critic(fake.detach()).square()
+        yield optimizers["generator"], (pair.critic(fake) - 1).square() * min(1, tl.current_step() / 5)
+
+    options = {"train": samples(), "valid": samples(), "batch_size": 8, "clip_norm": {"critic": 0.5}} | options
+    return tl.Trainer(pair, None, optimizers, train_step=step, run_dir=run_dir, progress=False, **options)
+
+
+BUILDS = [
+    unfrozen,
+    frozen_at_the_start_and_then_not,
+    with_a_later_group,
+    with_a_free_temperature,
+    with_annealed_options,
+    with_a_scheduler_of_a_plugins_own,
+    with_a_momentum_encoder,
+    with_complex_weights,
+    gan,
+]
+
+
+def built(build, *arguments, **options):
+    torch.manual_seed(0)
+    return build(*arguments, **options)
+
+
+def assert_same_end(first, second):
+    torch.testing.assert_close(first.model.state_dict(), second.model.state_dict(), atol=0, rtol=0)
+    assert first.run.summary()["latest"] == second.run.summary()["latest"]
+
+
+@pytest.fixture(params=BUILDS)
+def trained(request, tmp_path):
+    (trainer := built(request.param, tmp_path / "whole").configure(keep_last="all")).fit(4)
+    return request.param, trainer
+
+
+@pytest.mark.filterwarnings("error::trainlab.TrainlabWarning")
+def test_a_resume(trained, tmp_path):
+    build, whole = trained
+    for steps in (2, 4, 3):
+        built(build, tmp_path / "parts").advance(steps)
+    (parts := built(build, tmp_path / "parts")).fit(4)
+    assert_same_end(parts, whole)
+    assert "option" not in set(parts.run.events()["kind"])
+
+
+def test_two_calls_of_fit(trained, tmp_path):
+    build, whole = trained
+    (parts := built(build, tmp_path / "parts")).fit(2)
+    parts.find_lr(steps=10)
+    parts.fit(4)
+    assert_same_end(parts, whole)
+
+
+@pytest.mark.parametrize("step", [0, 8])
+def test_a_rollback(trained, tmp_path, step):
+    build, whole = trained
+    (again := built(build, tmp_path / "again").configure(keep_last="all")).fit(3)
+    again.rollback(step)
+    again.fit(4)
+    assert_same_end(again, whole)
+
+
+@pytest.mark.parametrize("step", [0, 8])
+def test_a_fork_leaves_its_parent_alone(trained, step):
+    _, whole = trained
+    before = copy.deepcopy(whole.model.state_dict())
+    (child := whole.fork(step)).fit(4)
+    torch.testing.assert_close(whole.model.state_dict(), before, atol=0, rtol=0)
+    assert_same_end(child, whole)
+
+
+class SpikesLate(TensorDataset):
+    def set_epoch(self, epoch):
+        self.tensors = samples(1e4 if epoch == 8 else 0).tensors
+
+
+@pytest.mark.parametrize("build", [gan, with_a_momentum_encoder])
+def test_a_recorded_spike_changes_no_bit(build, tmp_path):
+    trainers = [
+        built(build, tmp_path / str(on), train=SpikesLate(*samples().tensors), guard=on) for on in (True, False)
+    ]
+    runs = [trainer.fit(10) for trainer in trainers]
+    assert "recorded" in set(runs[0].incidents()["action"])
+    assert_same_end(*trainers)
+
+
+def test_a_gans_losses_have_the_same_names_in_validation(tmp_path):
+    names = set(built(gan, tmp_path).fit(1).summary()["latest"])
+    assert {f"{role}/loss/{name}" for role in ("train", "valid") for name in ("critic", "generator")} <= names
+
+
+def test_a_group_added_between_fits_and_the_script_run_again(tmp_path):
+    def script(run_dir, epochs):
+        torch.manual_seed(0)
+        optimizer = torch.optim.Adam((model := layers())[3].parameters(), 0.02)
+        (trainer := trainer_for(run_dir, model, optimizer)).fit(1)
+        optimizer.add_param_group({"params": model[0].parameters(), "lr": 0.1})
+        trainer.fit(epochs)
+        return trainer
+
+    whole = script(tmp_path / "whole", 4)
+    assert whole.run.summary()["latest"]["train/lr/group1"] == 0.1
+    script(tmp_path / "parts", 2)
+    assert_same_end(script(tmp_path / "parts", 4), whole)
+
+
+def test_what_the_user_sets_between_fits_holds(tmp_path):
+    (trainer := built(unfrozen, tmp_path)).fit(2)
+    trainer.model[2].p, before = 0.0, trainer.model[0].requires_grad_(False).weight.clone()
+    trainer.fit(3)
+    assert trainer.model[2].p == 0 and torch.equal(trainer.model[0].weight, before)
+
+
+def test_state_that_cannot_be_saved_is_named_once(tmp_path):
+    (model := layers()).noise = torch.Generator()
+    model.register_forward_hook(lambda model, inputs, output: output + torch.rand(1, generator=model.noise))
+    with warnings.catch_warnings(record=True, action="always") as said:
+        trainer_for(tmp_path, model).fit(3)
+    assert sum("model.noise changed in training" in str(one.message) for one in said) == 1
