@@ -40,6 +40,8 @@ class Run:
         self.folder = RunFolder(path)
         self.path = self.folder.path
         self.folder.about()
+        if trouble := self.folder.history_trouble():
+            warnings.warn(f"{trouble} The weights still load, and the run can be resumed.", TrainlabWarning, 2)
         self._rebuilt: Any = None
 
     @classmethod
@@ -69,9 +71,8 @@ class Run:
         return sample_table(self.folder.history, self.folder.history.lineage(), step)
 
     def events(self) -> pd.DataFrame:
-        """What was done to the run, such as a changed option: step, branch, kind, subject, detail."""
-        history = self.folder.history
-        return _table(queries.events(history, history.lineage()), "step branch kind subject detail")
+        """What was done to the run on every branch, in order: step, branch, kind, subject, detail."""
+        return _table(queries.events(self.folder.history, None), "step branch kind subject detail")
 
     def problems(self) -> pd.DataFrame:
         """The samples that were left out of a mean, and why: step, branch, name, sample, problem."""
@@ -84,9 +85,9 @@ class Run:
         table = _table(queries.previews(history, history.lineage()), "step branch item role kind file about")
         return table.assign(file=[self.path / file for file in table["file"]])
 
-    def checkpoints(self) -> pd.DataFrame:
-        """The checkpoints of the current branch: step, branch, the score that ranks them, and file."""
-        scores = self.folder.scores(self.monitor)
+    def checkpoints(self, branch: int | str | None = None) -> pd.DataFrame:
+        """The checkpoints of the current branch, another, or "all": step, branch, the score that ranks them, file."""
+        scores = self.folder.scores(self.monitor, branch)
         rows = [(at.step, at.branch, score, self.folder.file(at)) for at, score in scores.items()]
         return pd.DataFrame(rows, columns=["step", "branch", "score", "file"]).astype({"score": float})
 

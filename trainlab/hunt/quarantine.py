@@ -115,7 +115,7 @@ class Quarantine(Plugin):
         return held
 
     def on_start(self, training: TrainState) -> None:
-        self._publish(training)
+        self.publish(training)
         if self.exclude and (unknown := self.unknown(sorted(self.exclude))):
             message = f"No sample is called {format_names(unknown)}, so excluding that does nothing."
             warnings.warn(message, TrainlabWarning, stacklevel=1)
@@ -127,9 +127,10 @@ class Quarantine(Plugin):
             raise unknown_name("sample", unknown[0], {name for own in self._names.values() for name in own or ()})
         for name in names:
             self.held[name] = by
-            training.record_event("quarantine", name, by=by)
+            # The guard's belongs to the step in hand, which a resume from this step's checkpoint takes again.
+            training.record_event("quarantine", name, steps_ahead=int(by == "guard"), by=by)
         if names:
-            self._publish(training)
+            self.publish(training)
 
     def release(self, training: TrainState, names: Iterable[str]) -> None:
         """Let samples back in, with a clean record."""
@@ -141,8 +142,9 @@ class Quarantine(Plugin):
             del self.held[name]
             self.offences.pop(name, None)
             training.record_event("release", name)
-        self._publish(training)
+        self.publish(training)
 
-    def _publish(self, training: TrainState) -> None:
+    def publish(self, training: TrainState) -> None:
+        """Have the run folder say what is held."""
         if training.writer:
             training.writer.describe(quarantined=list(self.held))

@@ -28,6 +28,7 @@ from .scores import Scores
 from .step import Step
 from .timing import Timer
 from ..store.history import Position
+from ..store.pruning import Facts
 from ..store.state import from_checkpoint, to_checkpoint
 from ..store.writer import RunWriter
 
@@ -112,6 +113,7 @@ class Status(NamedTuple):
 
 # %% ../../nbs/loop/plugins.ipynb #01c161c0
 _SAVED = ("branch", "step", "seconds", "scores", "validated_at", "tested_at", "previewed_at", "stop_reason")
+_SAVED_SINCE_FORMAT_2 = ("recorded", "parents", "lr_factors")
 HOOKS = [name for name in vars(Plugin) if name.startswith("on_")]
 
 
@@ -146,6 +148,9 @@ class TrainState:
     tested_at: int = -1
     previewed_at: int = -1
     stop_reason: str | None = None  # a plugin's word that the goal is reached
+    recorded: dict[str, float] = field(default_factory=dict)  # what went into the history at this step
+    parents: dict[int, tuple[int, int]] = field(default_factory=dict)  # of each branch, and the step that it left
+    lr_factors: dict[str, list[float]] = field(default_factory=dict)  # what set_lr has done, by optimizer and group
 
     def __post_init__(self) -> None:
         self.inventory = self.inventory or Inventory(self.model, self.optimizers, self.loss_module, device=self.device)
@@ -186,6 +191,7 @@ class TrainState:
 
     def record(self, values: Mapping[str, float]) -> None:
         """Add numbers to the history at this step."""
+        self.recorded.update(values)
         if self.writer:
             self.writer.scalars(values, self.row_epoch)
 
@@ -252,6 +258,7 @@ class TrainState:
         """Count a step on `loaded`, whether it was taken or skipped, and move the cursor on."""
         window, self.cursor = self.cursor.window, following
         self.step += 1
+        self.recorded = {}
         self.timer.count_step()
         if not following.window:
             self.carries = {}
@@ -261,7 +268,7 @@ class TrainState:
     def state_dict(self) -> dict[str, Any]:
         """A copy of the state, on the CPU."""
         self.inventory.open()
-        own = {name: getattr(self, name) for name in _SAVED} | {
+        own = {name: getattr(self, name) for name in (*_SAVED, *_SAVED_SINCE_FORMAT_2)} | {
             "cursor": self.cursor._asdict(),
             "carries": plain_batch(self.carries),
             "data": self.source.state_dict() if self.source else {},
@@ -282,6 +289,9 @@ class TrainState:
                 plugin.load_state_dict(from_checkpoint(state["plugins"][name]))
         for name in _SAVED:
             setattr(self, name, from_checkpoint(state[name]))
+        for name in _SAVED_SINCE_FORMAT_2:
+            setattr(self, name, from_checkpoint(state.get(name, {})))
+        self.recorded = dict(Facts.of(state).scores)
         self.cursor = Cursor(**state["cursor"])
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -297,7 +307,8 @@ class TrainState:
         """Go back to a state on a new branch. The clock and whatever `outlives_rollback` stay as they are."""
         plugins = self.plugins.values()
         lasting = [(plugin, name, getattr(plugin, name)) for plugin in plugins for name in plugin.outlives_rollback]
-        self.load_state_dict({**state, "branch": self.branch + 1, "seconds": self.seconds})
+        parents = self.parents | {self.branch + 1: (state["branch"], state["step"])}
+        self.load_state_dict({**state, "branch": self.branch + 1, "seconds": self.seconds, "parents": parents})
         for plugin, name, value in lasting:
             setattr(plugin, name, value)
 

@@ -9,7 +9,7 @@ import math
 import re
 import warnings
 import zipfile
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -85,11 +85,6 @@ class Keep:
         sign = 1 if self.mode == "min" else -1
         finite = [(sign * value, at) for at, value in scores.items() if value is not None and math.isfinite(value)]
         return [at for _, at in sorted(finite)]
-
-    def kept(self, scores: Mapping[Checkpoint, float | None], pinned: Collection[Checkpoint] = ()) -> set[Checkpoint]:
-        """Those to keep of the checkpoints in `scores`."""
-        latest = sorted(scores)[-(self.last or len(scores)) :]
-        return {*latest, *self.ranked(scores)[: self.best], Checkpoint(0, 0), *pinned}
 
 # %% ../../nbs/store/checkpoints.ipynb #bd885609
 def weights_in(state: Any, path: Path, averaged: bool = True) -> dict[str, Any]:

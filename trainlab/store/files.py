@@ -25,9 +25,9 @@ def writing(path: Path) -> Iterator[None]:
     """Turn a failure of the disk while writing `path` into a `StorageError`."""
     try:
         yield
-    except (OSError, RuntimeError, sqlite3.OperationalError) as error:
+    except (OSError, RuntimeError, sqlite3.DatabaseError) as error:
         cause = error.__context__ if isinstance(error, RuntimeError) else error
-        if not isinstance(cause, OSError | sqlite3.OperationalError):
+        if not isinstance(cause, OSError | sqlite3.DatabaseError):
             raise
         raise StorageError(
             f"Could not write {path}: {getattr(cause, 'strerror', None) or cause}. Nothing saved earlier is lost. "

@@ -18,10 +18,11 @@ import yaml
 from ..errors import TrainlabError, format_names
 from .checkpoints import Checkpoint, DamagedCheckpoint, Keep, checkpoints_in, read_checkpoint, weights_in
 from .files import strict_json, write_atomic, writing
-from .history import History
+from .history import INCOMPLETE, History, Lineage
+from .pruning import parents_in, read_facts
 
 # %% ../../nbs/store/folder.ipynb #1cad068a
-FORMAT = 1
+FORMAT = 2
 _OWN_NAMES = ("options.yaml", "history.sqlite", "train.log", "checkpoints", "previews", "source", "inbox", "incidents")
 
 
@@ -72,8 +73,8 @@ class RunFolder:
     def _lock(self) -> filelock.BaseFileLock:
         return filelock.FileLock(self.path / ".trainlab-lock", thread_local=False)
 
-    def claim(self) -> filelock.BaseFileLock:
-        """Become the one writer, making the folder if need be. Release what this returns."""
+    def require_free(self) -> None:
+        """Refuse a folder that holds something other than a run under a name that a run uses."""
         if self.exists():
             self.about()
         elif (taken := [name for name in _OWN_NAMES if (self.path / name).exists()]) and not self.exists():
@@ -81,6 +82,10 @@ class RunFolder:
                 f"{self.path} is not a run, but holds {format_names(taken)}, which a run would write over. "
                 "Use another folder."
             )
+
+    def claim(self) -> filelock.BaseFileLock:
+        """Become the one writer, making the folder if need be. Release what this returns."""
+        self.require_free()
         lock = self._lock()
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
@@ -104,14 +109,57 @@ class RunFolder:
                 pass
         return self.about()["status"]
 
-    def scores(self, monitor: str | None) -> dict[Checkpoint, float | None]:
-        """The checkpoints on the current line, each with its value of `monitor` if it has one."""
-        line = self.history.lineage()
-        found = [at for at in checkpoints_in(self.path / "checkpoints") if line.holds(*at)]
-        return {at: self.history.value(monitor, line, at.step) if monitor else None for at in found}
+    @property
+    def names_by_position(self) -> bool:
+        """Whether the run names the samples of a `Subset` by their places in that, as one begun in format 1 does."""
+        return self.exists() and (self.about()["trainlab_format"] == 1 or self.about().get("names_by_position", False))
+
+    def migrate(self) -> None:
+        """Bring a run of an earlier format up to date. Only the holder of the lock may."""
+        if self.about()["trainlab_format"] < FORMAT:
+            self.describe(trainlab_format=FORMAT, names_by_position=True)
+        self.history.create()
+
+    def has_trained(self) -> bool:
+        """Whether there is a run here that did not fail before its first step."""
+        if not self.exists():
+            return False
+        later = any(at != (0, 0) for at in checkpoints_in(self.path / "checkpoints"))
+        return self.about()["status"] != "failed" or later or bool(self.history.position().step)
+
+    def history_trouble(self) -> str | None:
+        """Why the history is not that of the checkpoints, if it is not."""
+        last, path = max(checkpoints_in(self.path / "checkpoints"), default=None), self.history.path
+        if last is None:
+            return None
+        try:
+            position = self.history.position()
+        except TrainlabError:
+            return f"{path} is {'damaged or cut short' if path.exists() else 'missing'}."
+        if position[:2] >= last:
+            return None
+        cause = f"ends at step {position.step}" if path.stat().st_size else "is empty"
+        return f"{path} {cause}, and there is a later checkpoint, {last.name}."
+
+    def scores(self, monitor: str | None, branch: int | str | None = None) -> dict[Checkpoint, float | None]:
+        """The checkpoints of the current branch, another or "all", each with its value of `monitor` if that counts."""
+        found = checkpoints_in(self.path / "checkpoints")
+        facts = read_facts(self.path / "checkpoints") if self.history_trouble() else {}
+        parents = parents_in(facts) if facts else self.history.parents()
+        if branch != "all":
+            current = max(facts).branch if facts else self.history.position().branch
+            line = Lineage.of(current if branch is None else int(branch), parents)
+            found = [at for at in found if line.holds(*at)]
+        if facts:
+            return {at: facts[at].score(monitor) for at in found if at in facts}
+        return {at: self._score(monitor, Lineage.of(at.branch, parents), at.step) for at in found}
+
+    def _score(self, monitor: str | None, line: Lineage, step: int) -> float | None:
+        value = self.history.value(monitor, line, step) if monitor else None
+        return None if value is None or self.history.value(INCOMPLETE, line, step) else value
 
     def checkpoint(self, which: str | int = "best") -> Checkpoint:
-        """The "latest" checkpoint, the "best" (or the latest, while there is no best), or that of a step."""
+        """The "latest" checkpoint, the "best" (or the latest, while there is no best), that of a step, or a file's."""
         return self.candidates(which)[0]
 
     def candidates(self, which: str | int) -> list[Checkpoint]:
@@ -122,9 +170,10 @@ class RunFolder:
         latest = sorted(scores, reverse=True)
         if which in ("best", "latest"):
             return list(dict.fromkeys([*(keep.ranked(scores) if which == "best" else ()), *latest]))
-        if at_step := [at for at in latest if str(at.step) == str(which)]:
-            return at_step
-        steps = format_names(sorted({at.step for at in scores}), 12)
+        for among in (latest, checkpoints_in(self.path / "checkpoints")[::-1]):  # and then the abandoned ones
+            if found := [at for at in among if Path(str(which)).name in (str(at.step), at.name)]:
+                return found if among is latest else found[:1]
+        steps = format_names(sorted({at.step for at in checkpoints_in(self.path / "checkpoints")}), 12)
         raise TrainlabError(f"{self.path} has no checkpoint {which!r}. Choose best, latest, or a step: {steps}.")
 
     def weights(self, which: str | int, averaged: bool = True) -> tuple[Checkpoint, dict[str, Any]]:
@@ -164,7 +213,7 @@ def run_folders(root: str | os.PathLike[str]) -> list[Path]:
     found = []
     for folder, inner, files in os.walk(Path(root).expanduser()):
         inner[:] = sorted(name for name in inner if not name.startswith("."))
-        if "run.json" in files and "history.sqlite" in files:
+        if "run.json" in files and ("history.sqlite" in files or "checkpoints" in inner):
             found.append(Path(folder))
             inner.clear()
     return found

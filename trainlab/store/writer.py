@@ -16,10 +16,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .checkpoints import Checkpoint, Keep, checkpoints_in, write_checkpoint
+from .checkpoints import Checkpoint, Keep, write_checkpoint
 from .files import PARTIAL, strict_json, write_atomic, writing
 from .folder import RunFolder
 from .history import Position
+from .pruning import Facts, read_facts, to_keep
 from .samples import Pending, packed, packed_places
 from .secrets import scrubbed
 
@@ -127,9 +128,9 @@ class Rows:
         """Say what the samples at some indexes are called."""
         self._rows["names"] += [(role, index, _text(name)) for index, name in named]
 
-    def event(self, kind: str, subject: str = "", **detail: Any) -> None:
+    def event(self, kind: str, subject: str = "", steps_ahead: int = 0, **detail: Any) -> None:
         """Record something that was done to the run, such as a change of an option."""
-        self.add("events", kind, subject, json.dumps(detail))
+        self.add("events", kind, subject, json.dumps(detail), None, steps_ahead=steps_ahead)
 
     def take(self) -> dict[str, list[tuple[Any, ...]]]:
         """The rows so far, by table. They are forgotten here."""
@@ -151,6 +152,7 @@ class RunWriter(Rows):
         self.folder = folder
         self._lock = folder.claim()
         self._jobs = _Jobs()
+        self._facts: dict[Checkpoint, Facts] = {}
 
     def rewind(self, position: Position) -> None:
         """Discard whatever was written after `position`, the place of the checkpoint that training goes on from."""
@@ -214,8 +216,18 @@ class RunWriter(Rows):
         self._jobs.wait()  # so that a slow disk cannot fill the memory with copies
         state, at = freeze(), Checkpoint(*self.position[:2])
         self.flush()
+        self._facts[at] = Facts.of(state)
         self._jobs.add(lambda: write_checkpoint(self.folder.file(at), state))
-        self._jobs.add(lambda: _prune(self.folder, keep, pinned))
+        if keep.last is not None:
+            self._jobs.add(lambda: self._prune(keep, pinned))
+
+    def _prune(self, keep: Keep, pinned: Collection[Checkpoint]) -> None:
+        self._facts = read_facts(self.folder.path / "checkpoints", self._facts)
+        # A checkpoint of format 1 does not know the score of a closing validation, so the history's best stay too.
+        best = keep.ranked(self.folder.scores(keep.monitor))[: keep.best]
+        for at in self._facts.keys() - to_keep(keep, self._facts, [*pinned, *best]):
+            with writing(self.folder.file(at)):
+                self.folder.file(at).unlink(missing_ok=True)
 
     def wait(self) -> None:
         """Return once everything so far is on the disk."""
@@ -228,11 +240,3 @@ class RunWriter(Rows):
             self._jobs.close()
         finally:
             self._lock.release()
-
-
-def _prune(folder: RunFolder, keep: Keep, pinned: Collection[Checkpoint]) -> None:
-    if keep.last is not None:
-        kept = keep.kept(folder.scores(keep.monitor), pinned)
-        for at in set(checkpoints_in(folder.path / "checkpoints")) - kept:
-            with writing(folder.file(at)):
-                folder.file(at).unlink(missing_ok=True)

@@ -10,7 +10,7 @@ from pathlib import Path
 from ..errors import TrainlabError
 from ..store.checkpoints import Checkpoint, checkpoints_in, read_checkpoint
 from ..store.folder import RunFolder
-from ..store.history import Position
+from ..store.pruning import Facts
 
 # %% ../../nbs/trackers/artifacts.ipynb #9e6d6346
 def pack(folder: RunFolder, at: Checkpoint, label: str, out: Path) -> None:
@@ -29,7 +29,8 @@ def unpack(path: Path) -> Checkpoint:
     if not (folder.exists() and found and folder.history.path.exists()):
         raise TrainlabError("It holds no trainlab run. If it holds weights, download them and pass init_from=.")
     state = read_checkpoint(folder.file(found[-1]))
-    folder.history.commit({}, Position(*found[-1], state["cursor"]["epoch"], state["seconds"]), rewind=True)
+    folder.migrate()
+    folder.history.commit({}, Facts.of(state).position, rewind=True)
     folder.history.forget_files()
     for file in path.glob("source/*-step-*.py"):
         if int(file.stem[-8:]) > found[-1].step:

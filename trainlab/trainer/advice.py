@@ -4,7 +4,7 @@
 __all__ = ['meant_for_epochs', 'collates_at_random']
 
 # %% ../../nbs/trainer/advice.ipynb #608bb717
-import copy
+import itertools
 import pickle
 import random
 import warnings
@@ -18,6 +18,7 @@ from torch.optim import lr_scheduler
 from ..data.loading import Loader, collated
 from ..data.seeds import kept_generators, seed_at
 from ..data.sources import Source, sample_statistics
+from ..loop.schedules import rates_ahead
 from ..torch_internals import with_inner
 
 # %% ../../nbs/trainer/advice.ipynb #e2285389
@@ -34,14 +35,11 @@ def _lengths(scheduler: Any) -> Iterator[int]:
 
 def _dies_at(scheduler: Any, steps: int) -> int | None:
     """The step at which a copy of `scheduler` has lowered its rate a hundredfold, if that is within `steps`."""
-    optimizer = copy.copy(scheduler.optimizer)
-    optimizer.param_groups = [{**group, "lr": float(group["lr"])} for group in optimizer.param_groups]
-    trial, peak = copy.deepcopy(scheduler, {id(scheduler.optimizer): optimizer}), 0.0
-    for step in range(steps):
-        rate = max(float(group["lr"]) for group in optimizer.param_groups)
-        if rate < (peak := max(peak, rate)) / 100:
-            return step
-        trial.step()
+    peak = 0.0
+    with warnings.catch_warnings(action="ignore"):
+        for step, rate in enumerate(itertools.islice(rates_ahead(scheduler), steps)):
+            if rate < (peak := max(peak, rate)) / 100:
+                return step
     return None
 
 
@@ -52,15 +50,10 @@ def meant_for_epochs(scheduler: Any, total_steps: int | None, steps_per_epoch: i
     epochs = total_steps / steps_per_epoch if total_steps and steps_per_epoch else 0
     if (longest := max(_lengths(scheduler), default=0)) and 1 < longest <= epochs:
         sign = f"its length of {longest} is a number of epochs, in a run of {total_steps} steps"
-    else:
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                step = _dies_at(scheduler, min(300, (total_steps or 900) // 3))
-        except (TypeError, ValueError, RuntimeError):  # it cannot be copied, or has ended
-            return None
-        if step is None:
-            return None
+    elif (step := _dies_at(scheduler, min(300, (total_steps or 900) // 3))) is not None:
         sign = f"it lowers the learning rate a hundredfold by step {step}"
+    else:
+        return None
     return (
         f"{type(scheduler).__name__} is stepped after every step, and {sign}. To step it once an epoch, pass "
         "scheduler=tl.Schedule(scheduler, tl.epochs(1)). If steps are meant, tl.Schedule(scheduler) says so."

@@ -23,7 +23,7 @@ from ..deploy.runs import Export
 from ..deploy.signature import copy_of
 from ..errors import TrainlabError, TrainlabWarning
 from ..hunt.replay import Outcome
-from ..loop.distributed import join, launched, rank
+from ..loop.distributed import launched, rank
 from ..loop.goals import Goal
 from ..loop.interrupts import held_signals
 from ..loop.inventory import preserved
@@ -40,7 +40,7 @@ from .background import BackgroundThread, kernel_shell
 from .build import Components
 from .commands import Commands
 from .engine import Engine
-from .fork import copied_config, fork_folder
+from .fork import copied_config, forking, quarantine_of
 from .inference import borrowed_weights, predict, record_test, score
 from .launch import closing_line, note_trained, open_engine, short_path
 from .replay import past_batches, replay_step, sample_named
@@ -62,6 +62,11 @@ def _takes_arguments_of(
         return method
 
     return decorate
+
+
+def _say(*lines: str) -> None:
+    if not rank():
+        print(*lines, sep="\n", flush=True)
 
 
 def _live_plots(run: Run) -> AbstractContextManager[Any]:
@@ -225,7 +230,9 @@ class Trainer:
         if self._thread:
             self._thread.raise_any_error()
 
-    def _open(self, goal: Goal, resume: bool | None, to_goal: bool = True, **options: Any) -> tuple[Engine, Run, bool]:
+    def _open(
+        self, goal: Goal, resume: bool | None, to_goal: bool = True, says_where: bool = True, **options: Any
+    ) -> tuple[Engine, Run, bool]:
         before = self.engine
         engine, path, has_work = open_engine(
             self.config if resume is None else replace(self.config, resume=resume),
@@ -233,7 +240,7 @@ class Trainer:
             seed=self._users_seed,
             initialised=self._initialised and (before is None or self._weights_from is not None),
             rehearsed=before is not None and goal == before.goal,
-            announce=lambda line: to_goal or before is None or not line.startswith("Resuming"),
+            announce=lambda line: says_where or not line.startswith("Resuming"),
             to_goal=to_goal,
             **options,
         )
@@ -261,7 +268,12 @@ class Trainer:
         with held_signals() as heard:
             quiet = plotted or steps is not None
             engine, run, has_work = self._open(
-                goal, resume, to_goal=steps is None, quiet=quiet, signalled=lambda: max(heard, default=0)
+                goal,
+                resume,
+                to_goal=steps is None,
+                says_where=steps is None or self.engine is None,
+                quiet=quiet,
+                signalled=lambda: max(heard, default=0),
             )
             plots = _live_plots(run) if plotted else nullcontext()
             with restored_generators(self.components.device), plots, self._noting_where():
@@ -299,24 +311,23 @@ class Trainer:
         ):  # or else it is saved, and other ranks may not be calling
             self._command(Commands.save)
 
-    def set_lr(self, lr: float, optimizer: str | None = None, group: int | str | None = None) -> None:
-        """Make the learning rate `lr` from the next step on, scaling the rest of its schedule, and say what was done.
+    def set_lr(
+        self, lr: float, optimizer: str | None = None, group: int | str | None = None, *, now: bool = False
+    ) -> None:
+        """Make `lr` the rate of the next step, scale the rest of the schedule with it, and say what was done.
 
-        That is the rate of one parameter `group`, by its number or name, or else of the first, with the others scaled.
+        During a warm-up `lr` is the peak that it rises to, unless `now` is true. It is the rate of one parameter
+        `group`, by its number or name, or else of the first, with the others in proportion.
         """
-
-        def command(commands: Commands) -> None:
-            lines = commands.set_lr(lr, optimizer, group)
-            several = any(len(one.param_groups) > 1 for one in commands.state.optimizers.values())
-            if (self.config.progress or several) and not rank():
-                print(*lines, sep="\n", flush=True)
-
-        self._command(command)
+        self._command(lambda commands: _say(*commands.set_lr(lr, optimizer, group, now)))
 
     def rollback(self, checkpoint: str | int = "healthy", lr_factor: float = 1.0) -> None:
-        """Go back to the last "healthy" checkpoint, the "best", the "latest" or a step's, on a new branch."""
+        """Go back to the last "healthy" checkpoint, the "best", the "latest" or a step's, on a new branch.
+
+        The branch that is left keeps its best and last checkpoints, and "undo" goes back to its last.
+        """
         self._own_run()
-        self._command(lambda commands: commands.rollback(checkpoint, lr_factor))
+        self._command(lambda commands: _say(commands.rollback(checkpoint, lr_factor)))
 
     def quarantine(self, *names: Any) -> None:
         """Leave samples out by name."""
@@ -331,7 +342,7 @@ class Trainer:
             if self.engine and self.live:
                 self.engine.control.submit(command)
                 return
-        engine, _, _ = self._open(self._last_goal(), None, to_goal=False, quiet=True)
+        engine, _, _ = self._open(self._last_goal(), None, to_goal=False, says_where=False, quiet=True)
         mistake = None
         with restored_generators(self.components.device), self._noting_where(), engine.running(), kept_generators():
             try:
@@ -360,12 +371,17 @@ class Trainer:
                 Trainer.__init__(child, **vars(copied_config(self.config, {id(self): child})))
                 child.configure(**options)
             goal = child.config.goal if options.keys() & {"goal", "steps", "epochs", "minutes"} else self._last_goal()
-            place = join().run_on_main("a fork", lambda: fork_folder(run.folder, checkpoint, run_dir))
-        child.configure(run_dir=place, resume=True, goal=goal, allow_changes=[*child.config.allow_changes, "seed"])
-        if lr is None:
-            Trainer._command(child, bool)  # opening it records its options
-        else:
-            child.set_lr(lr)
+        held = quarantine_of(run.folder)
+
+        def set_up(commands: Commands) -> None:
+            commands.inherit_quarantine(held)
+            if lr is not None:
+                _say(*commands.set_lr(lr))
+
+        with forking(run.folder, checkpoint, run_dir) as (hidden, place):
+            child.configure(run_dir=hidden, resume=True, goal=goal, allow_changes=[*child.config.allow_changes, "seed"])
+            Trainer._command(child, set_up)  # opening it also records its options
+        child.config.run_dir, child.run = place, Run(place).attach(child)
         return child
 
     # Using the model

@@ -20,7 +20,7 @@ from ..data.order import Cursor
 from ..errors import TrainlabError, TrainlabWarning, format_names, unknown_name
 from ..loop.goals import Goal, Monitor
 from ..loop.plugins import Plugin, Status, TrainState
-from ..loop.schedules import scale_lr
+from ..loop.schedules import padded_factors, scale_lr
 from ..loop.scores import Scores
 from ..loop.snapshots import same_bits
 from ..loop.triggers import Interval
@@ -28,7 +28,9 @@ from ..store import inbox
 from ..store.checkpoints import Checkpoint, DamagedCheckpoint, Keep, checkpoints_in, read_checkpoint
 from ..store.files import write_atomic
 from ..store.folder import FORMAT, RunFolder, unused_folder
+from ..store.history import INCOMPLETE
 from ..store.provenance import environment
+from ..store.recovery import recover_history
 from ..store.secrets import redacted
 from ..store.writer import RunWriter
 from ..torch_internals import uncompiled
@@ -43,7 +45,7 @@ from trainlab.trainer.resume_check import (
     require_same_as_main,
     trainer_options,
 )
-from .starting import initialise, materialise
+from .starting import initialise, materialise, origin_of
 
 # %% ../../nbs/trainer/checkpointer.ipynb #012d0b80
 def choose_folder(run_dir: Any, resume: bool, name: str | None = None) -> RunFolder:
@@ -89,7 +91,8 @@ class SaveBest(Plugin):
     on_rollback = on_start
 
     def on_validation(self, training: TrainState, scores: Scores) -> None:
-        self._consider(training, scores)
+        if not scores.get(INCOMPLETE):
+            self._consider(training, scores)
 
     def on_epoch(self, training: TrainState) -> None:
         if str(self.keep.monitor).startswith("train/"):
@@ -138,6 +141,17 @@ def _warn_of_other_size(source: Loader, size: int | None, declared: Mapping[str,
         )
 
 
+def _first_rates(state: TrainState) -> str:
+    rates = (optimizer.param_groups[0].get("lr") for optimizer in state.optimizers.values())
+    return " and ".join(f"{float(rate):g}" for rate in rates if rate is not None)
+
+
+def _record_origin(state: TrainState, init_from: Any) -> str:
+    source, detail = origin_of(init_from)
+    state.record_event("init_from", source, **detail)
+    return f"The first weights are from {source}" + (f", at its step {detail['step']}." if detail else ".")
+
+
 def _warn_of_unclaimed(saved: Mapping[str, Any], state: TrainState) -> None:
     if unclaimed := [key for key, own in saved["plugins"].items() if own and key not in state.plugins]:
         warnings.warn(
@@ -172,15 +186,19 @@ class Checkpointer:
         self.components, self.state, self.goal = components, state, goal
         self.hyperparameters = Hyperparameters(state.optimizers, [one.scheduler for one in components.schedules])
         self.every = Interval(components.config.checkpoint_every)
-        self.is_new, self.threads = True, torch.get_num_threads()
+        self.is_new, self.to_goal, self.threads = True, True, torch.get_num_threads()
         self.declared: dict[str, Any] = {}
         self.finished: str | None = None  # why the run had nothing left to do when it was opened
         self.read_only = False  # a finished run that today's options differ from is left as it is
         self._saved: tuple[int, ...] | None = None
+        self._ended: tuple[Checkpoint, Status] | None = (
+            None  # where and why, if the run had finished when it was opened
+        )
         self._resumed: dict[str, Any] | None = None
 
     def open(self, folder: RunFolder, initialised: bool = False, to_goal: bool = True) -> list[str]:
         """Resume from `folder`, or start a run there. Returns lines for the user to read before training starts."""
+        self.to_goal = to_goal
         try:
             return self._open(folder, initialised, to_goal)
         except BaseException:
@@ -205,6 +223,8 @@ class Checkpointer:
                 _warn_of_unclaimed(saved, state)
             writer.rewind(state.position)
             writer.follow(lambda: state.position)
+            if self.is_new and self.components.config.init_from is not None:
+                news.append(_record_origin(state, self.components.config.init_from))
             if not self.read_only:
                 trainer = trainer_options(self.components, self.threads) | self.hyperparameters.asked
                 trainer["goal"] = redacted(self.declared["goal"])
@@ -218,8 +238,14 @@ class Checkpointer:
     def _read(self, folder: RunFolder, initialised: bool, to_goal: bool) -> _Start:
         components, config, state = self.components, self.components.config, self.state
         state.writer = RunWriter(folder)
-        false_start = folder.exists() and folder.about()["status"] == "failed" and not folder.history.position().step
-        saved, damaged = latest_state(folder) if folder.exists() and not false_start else (None, [])
+        if folder.exists() and (recovered := recover_history(folder)):
+            warnings.warn(recovered, TrainlabWarning, stacklevel=1)
+            state.note(recovered)
+        saved, damaged = latest_state(folder) if folder.has_trained() else (None, [])
+        if saved:
+            saved.setdefault(
+                "parents", {at: own for at, own in folder.history.parents().items() if at <= saved["branch"]}
+            )
         if saved or initialised:
             materialise(components)
         else:
@@ -261,7 +287,10 @@ class Checkpointer:
             about = {"recipe": config.recipe, "keep": vars(self.components.keep), "sample_rate": config.sample_rate}
         if self.is_new:
             about |= {"environment": environment(), "baseline": {}}
-        folder.describe(status="running", reason=None, **about)
+        if folder.exists() and folder.about()["status"] == "finished":
+            self._ended = Checkpoint(*folder.history.position()[:2]), Status("finished", folder.about().get("reason"))
+        folder.describe(status="running", reason=None, waiting=None, **about)
+        folder.migrate()
         for path in damaged:
             path.rename(path.with_name(f"{path.name}.damaged-{time.time_ns()}"))
         inbox.receive(folder.path)  # requests that were meant for an earlier writer
@@ -318,11 +347,12 @@ class Checkpointer:
     def _checkpoint(self) -> dict[str, Any]:
         return self.state.state_dict() | {"trainlab_format": FORMAT, "declared": self.declared}
 
-    def save(self) -> None:
-        """Write a checkpoint of this step."""
+    def save(self, spare: Checkpoint | None = None) -> None:
+        """Write a checkpoint of this step, and prune all but those that are needed and the one to `spare`."""
         state, guard = self.state, self.components.guard
         if state.writer and not self.read_only:
-            state.writer.checkpoint(self._checkpoint, self.components.keep, guard.health.pinned if guard else ())
+            pinned = [*(guard.health.pinned if guard else ()), *([spare] if spare else ())]
+            state.writer.checkpoint(self._checkpoint, self.components.keep, pinned)
         self._saved, state.save_wanted = self._mark(), False
         state.timer.lap("checkpoints")
 
@@ -341,30 +371,57 @@ class Checkpointer:
         if self.state.writer:
             self.state.writer.wait()
 
-    def rollback(self, checkpoint: str | int | Checkpoint, lr_factor: float) -> None:
-        """Go back to a checkpoint on a new branch, and multiply the learning rate by `lr_factor`."""
+    def rollback(self, checkpoint: str | int | Checkpoint, lr_factor: float, save_first: bool) -> str:
+        """Go back to a checkpoint on a new branch, multiply the learning rate by `lr_factor`, and say what was done."""
         state, from_step = self.state, self.state.step
         at, saved = state.dist.run_on_main("a rollback's checkpoint", lambda: self._find(checkpoint))
+        if save_first and not self.is_saved:
+            self.save(spare=at)
+        rates, by_hand = _first_rates(state), state.lr_factors
         state.branch_from(saved)
         if state.writer:
             state.writer.add("branches", at.branch)
         state.record_event("rollback", from_step=from_step, lr_factor=lr_factor)
         self._apply_changes(saved["declared"], changes(saved["declared"], self.declared))
-        for optimizer in state.optimizers.values():
-            scale_lr(optimizer, self.hyperparameters.schedulers, [lr_factor] * len(optimizer.param_groups))
+        for name, optimizer in state.optimizers.items():  # what set_lr has done since then stays
+            now, then = (padded_factors(factors.get(name, []), optimizer) for factors in (by_hand, state.lr_factors))
+            factors = [lr_factor * new / old for new, old in zip(now, then, strict=True)]
+            scale_lr(optimizer, self.hyperparameters.schedulers, factors)
+        kept, state.lr_factors = by_hand != state.lr_factors, by_hand
         state.call_hook("on_rollback")
         self.save()
+        line = f"Rolled back from step {from_step} to step {state.step}, on branch {state.branch}."
+        if rates:
+            line += f" The learning rate was {rates} and is now {_first_rates(state)}"
+            line += ", which keeps what set_lr did." if kept else "."
+        return f"{line} Branch {state.branch - 1} keeps its best and last checkpoints: rollback('undo') goes back."
 
     def _find(self, checkpoint: str | int | Checkpoint) -> tuple[Checkpoint, dict[str, Any]]:
         guard, writer = self.components.guard, self.state.writer
         assert writer is not None
         writer.wait()
-        if checkpoint == "healthy":
+        if checkpoint == "undo":
+            if not self.state.branch:
+                raise TrainlabError("This run has had no rollback to undo.")
+            checkpoint = max(writer.folder.scores(None, self.state.branch - 1))
+        elif checkpoint == "healthy":
             if healthy := guard and guard.health.last_healthy(self.state):
                 return healthy
             checkpoint = "latest"
         at = checkpoint if isinstance(checkpoint, Checkpoint) else writer.folder.checkpoint(checkpoint)
         return at, read_checkpoint(writer.folder.file(at))
+
+    def status_to_record(self) -> Status:
+        """The state's status, unless a finished run was only opened for a command and has not moved."""
+        state = self.state
+        if (
+            self._ended
+            and self._ended[0] == state.position[:2]
+            and state.status == Status("stopped")
+            and not self.to_goal
+        ):
+            return self._ended[1]
+        return state.status
 
     def close(self, status: Status, traceback: str | None = None) -> None:
         """Record how training ended, and give up the folder."""
@@ -380,6 +437,8 @@ class Checkpointer:
             raise
         finally:
             with suppress(TrainlabError):  # on a full disk the first error is the one to report
-                writer.folder.amend(status=status.name, reason=redacted(status.reason), traceback=redacted(traceback))
+                writer.folder.amend(
+                    status=status.name, waiting=None, reason=redacted(status.reason), traceback=redacted(traceback)
+                )
             writer.close()
             self.components.tracking.close(status.name, status.reason)

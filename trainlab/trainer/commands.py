@@ -5,6 +5,7 @@ __all__ = ['Commands']
 
 # %% ../../nbs/trainer/commands.ipynb #ee97f3c0
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,7 @@ from ..errors import TrainlabError, unknown_name
 from ..hunt.quarantine import Quarantine, as_names
 from ..loop.batches import DistributedBatches
 from ..loop.plugins import Status, TrainState
-from ..loop.schedules import require_rates, scale_lr
+from ..loop.schedules import padded_factors, require_rates, scale_lr, top_of_warmup
 from ..loop.scores import Scores
 from ..loop.step import group_name
 from ..loop.validation import Validator
@@ -50,6 +51,12 @@ class Commands:
         if self.state.status.live:
             self.state.status = Status("stopped")
 
+    def stop_as_asked(self) -> None:
+        """The same, on the word of the user or of a signal."""
+        if self.state.status.live:
+            self.state.record_event("stop")
+        self.stop()
+
     def save(self) -> None:
         """Write a checkpoint now."""
         self.state.record_event("save")
@@ -64,36 +71,60 @@ class Commands:
             self.checkpointer.save()
         return scores
 
-    def set_lr(self, lr: float, optimizer: str | None = None, group: int | str | None = None) -> list[str]:
-        """Make the learning rate of one parameter `group` `lr`, or that of the first with the others in proportion.
-
-        The rest of the schedule is scaled with it. Returns a line for each optimizer, which says what was done.
-        """
+    def set_lr(
+        self, lr: float, optimizer: str | None = None, group: int | str | None = None, now: bool = False
+    ) -> list[str]:
+        """Do what `Trainer.set_lr` says. Returns a line for each optimizer, which says what was done."""
         if not 0 < float(lr) < math.inf:
             raise TrainlabError(f"The learning rate must be above zero, not {lr!r}.")
         if optimizer is not None and optimizer not in self.state.optimizers:
             raise unknown_name("optimizer", optimizer, self.state.optimizers)
         chosen = {name: one for name, one in self.state.optimizers.items() if optimizer in (None, name)}
         require_rates(chosen.values())
-        numbers, lines = {name: _group_number(one, group) for name, one in chosen.items()}, []
-        for name, one in chosen.items():
-            before, number = _rates(one), numbers[name]
-            was = float(one.param_groups[number]["lr"])
-            factors = [lr / was if was and (group is None or at == number) else 1 for at in range(len(before))]
-            scale_lr(one, self.checkpointer.hyperparameters.schedulers, factors)
-            one.param_groups[number]["lr"] = float(lr)
-            groups = {key: [rate, _rates(one)[key]] for key, rate in before.items()}
-            several = {"groups": groups} if len(groups) > 1 else {}
-            self.state.record_event("set_lr", name, before=was, now=float(lr), **several)
-            parts = [f"{key + ' ' if several else ''}from {old:g} to {new:g}" for key, (old, new) in groups.items()]
-            lines.append(f"Learning rate{f' of {name}' if len(self.state.optimizers) > 1 else ''}: {', '.join(parts)}.")
-            self.state.note(lines[-1])
+        numbers = {name: _group_number(one, group) for name, one in chosen.items()}
+        lines = [self._set_lr(float(lr), name, number, group is None, now) for name, number in numbers.items()]
         self.checkpointer.save()
         return lines
+
+    def _set_lr(self, lr: float, name: str, number: int, scales_others: bool, now: bool) -> str:
+        state, schedulers = self.state, self.checkpointer.hyperparameters.schedulers
+        optimizer = state.optimizers[name]
+        before, top = _rates(optimizer), top_of_warmup(optimizer, schedulers, number)
+        was = float(optimizer.param_groups[number]["lr"])
+        is_peak = top > was and not now
+        factor = lr / (top if is_peak else was or lr)
+        factors = [factor if scales_others or at == number else 1.0 for at in range(len(before))]
+        scale_lr(optimizer, schedulers, factors)
+        if not is_peak:
+            optimizer.param_groups[number]["lr"] = lr  # to the last bit
+        earlier = padded_factors(state.lr_factors.get(name, []), optimizer)
+        state.lr_factors = state.lr_factors | {name: [old * new for old, new in zip(earlier, factors, strict=True)]}
+
+        groups = {key: [rate, _rates(optimizer)[key]] for key, rate in before.items()}
+        detail: dict[str, Any] = {"before": was, "now": float(optimizer.param_groups[number]["lr"])}
+        parts = [f"{key + ' ' if len(groups) > 1 else ''}from {old:g} to {new:g}" for key, (old, new) in groups.items()]
+        line = f"Learning rate{f' of {name}' if len(state.optimizers) > 1 else ''} now: {', '.join(parts)}."
+        if len(groups) > 1:
+            detail["groups"] = groups
+        if top > was:
+            detail["peak"] = top * factor
+            line += f" It is still warming up, to a peak of {top * factor:g} in place of {top:g}."
+        elif any(getattr(one, "optimizer", None) is optimizer for one in schedulers):
+            line += f" That is not the schedule's peak: the rest of the schedule is multiplied by {factor:g}."
+        state.record_event("set_lr", name, **detail)
+        state.note(line)
+        return line
 
     def quarantine(self, names: Any) -> None:
         """Leave samples out from the next batch on."""
         self.left_out.hold(self.state, as_names(names), by="user")
+        self.checkpointer.save()
+
+    def inherit_quarantine(self, held: Mapping[str, str]) -> None:
+        """Hold the samples that a parent run holds now, and no others."""
+        self.left_out.release(self.state, [name for name in self.left_out.held if name not in held])
+        self.left_out.held = dict(held)
+        self.left_out.publish(self.state)
         self.checkpointer.save()
 
     def release(self, names: Any) -> None:
@@ -101,9 +132,13 @@ class Commands:
         self.left_out.release(self.state, as_names(names))
         self.checkpointer.save()
 
-    def rollback(self, checkpoint: str | int | Checkpoint = "healthy", lr_factor: float = 1.0) -> None:
-        """Go back to a checkpoint on a new branch, and multiply the learning rate by `lr_factor`."""
+    def rollback(
+        self, checkpoint: str | int | Checkpoint = "healthy", lr_factor: float = 1.0, save_first: bool = True
+    ) -> str:
+        """Go back to a checkpoint on a new branch. Returns a line that says what was done."""
         if not 0 < lr_factor < math.inf:
             raise TrainlabError(f"lr_factor must be above zero, not {lr_factor!r}.")
-        self.checkpointer.rollback(checkpoint, lr_factor)
+        line = self.checkpointer.rollback(checkpoint, lr_factor, save_first)
+        self.state.note(line)
         self.batches.close()
+        return line

@@ -26,7 +26,7 @@ def _agreed(statuses: Sequence[Status]) -> Status:
 
 # %% ../../nbs/trainer/control.ipynb #6e7a6850
 _SECONDS_BETWEEN_FLUSHES = 0.25
-_COMMANDS = ("stop", "save", "validate", "set_lr", "rollback", "quarantine", "release")
+_COMMANDS = ("save", "validate", "set_lr", "rollback", "quarantine", "release")
 
 
 class Control:
@@ -54,12 +54,13 @@ class Control:
         """Take some steps, and wait until training has paused after them."""
         self.pause()
         last = self.state.step + int(steps)
+        self._deferred.append(lambda: self.state.record_event("advance", steps=int(steps)))
         self.gate.allow(max(0, int(steps)))
         self.gate.wait_until(lambda: self.gate.allowed == 0 or self.state.step >= last)
 
     def stop(self) -> None:
         """Stop after the step in hand, and wait until the run has been closed."""
-        self._deferred.append(self.commands.stop)
+        self._deferred.append(self.commands.stop_as_asked)
         self.gate.wait_until(lambda: False)
 
     @contextmanager
@@ -92,6 +93,7 @@ class Control:
             if self.gate.allowed == 0 and state.status.name != "paused":
                 self._record_pause()
             if self.gate.try_pass():
+                self._run_deferred()
                 if state.status.name != "running":
                     self._set_status(Status("running"), event="resume")
                 return True
@@ -101,11 +103,9 @@ class Control:
     def synchronise(self, with_ranks: bool = True) -> None:
         """Run the commands that were put off, look for signals and requests, and agree with the other ranks."""
         state = self.state
-        while self._deferred:
-            with generators_turn:
-                self._deferred.popleft()()
+        self._run_deferred()
         if signal := self._signalled():
-            self.commands.stop()
+            self.commands.stop_as_asked()
             state.status = state.status._replace(signal=signal)
         if state.writer and state.status.name == "paused":
             self._requests = inbox.receive(state.writer.folder.path)
@@ -119,6 +119,11 @@ class Control:
             self.gate.allow(0)
         elif state.status.name == "pausing":  # nobody is there to resume it
             state.status = Status("stopped", state.status.reason)
+
+    def _run_deferred(self) -> None:
+        while self._deferred:
+            with generators_turn:
+                self._deferred.popleft()()
 
     def _agree(self) -> None:
         state = self.state
@@ -143,6 +148,7 @@ class Control:
 
     def _take_requests(self) -> None:
         known: dict[str, Any] = {"pause": self.pause, "resume": self.resume, "advance": self.advance}
+        known["stop"] = self.commands.stop_as_asked
         known |= {name: getattr(self.commands, name) for name in _COMMANDS}
         requests, self._requests = self._requests, []
         for name, arguments in requests:

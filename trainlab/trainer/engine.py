@@ -80,7 +80,7 @@ class Engine:
                             self.checkpointer.save()
                     raise
                 if isinstance(step, Rollback):
-                    control.commands.rollback(*step)
+                    control.commands.rollback(*step, save_first=False)  # the step in hand may be half taken
                     continue
                 state.advance(self.batches.current, self.batches.after(state.cursor))
 
@@ -144,6 +144,8 @@ class Engine:
     def run(self, steps: int | None = None) -> None:
         """Train to the goal or, in its place, for a number of `steps` more, and close the run."""
         with self.running():
+            if steps is not None:
+                self.state.record_event("advance", steps=steps)
             for _ in self.steps(None if steps is None else self.state.step + steps):
                 pass
 
@@ -211,6 +213,7 @@ class Engine:
                 with generators_turn:
                     state.call_hook("on_end")
             finally:
+                state.status = self.checkpointer.status_to_record()
                 self.checkpointer.close(state.status, failure)
         except TrainlabError as error:
             if state.status.name != "failed":  # or else the same full disk would be reported twice

@@ -217,7 +217,7 @@ def open_engine(
                 *earlier,
             ]:
                 state.note(line)
-                if announce(line) and (config.progress or not is_new or line in earlier):
+                if announce(line) and (config.progress or not is_new or line in (*earlier, *changes)):
                     print(line, flush=True)
     except BaseException as error:
         engine.checkpointer.close(Status("failed", str(error)))

@@ -31,8 +31,8 @@ def past_batches(components: Components, run: Run, step: int) -> list[Batch]:
     if (place := read_place(history, history.lineage(), step)) is None:
         raise TrainlabError(f"There is no step {step}. The steps of this run go from 1 to {run.step}.")
     epoch, offset, window, rows = place
-    events = run.events().query("kind == 'option' and step >= @step").iloc[::-1]
-    then = {name: detail["before"] for name, detail in zip(events["subject"], events["detail"], strict=True)}
+    events = reversed(queries.events(history, history.lineage()))
+    then = {event.subject: event.detail["before"] for event in events if event.kind == "option" and event.step >= step}
     if gone := then.keys() & {"sample_weights", "lengths", "loader_batch_size", "the train dataset"}:
         raise TrainlabError(f"Step {step} cannot be made again, because {gone.pop()} changed after it.")
     ordering = {name: then[name] for name in then.keys() & {"batch_size", "accumulate", "shuffle", "drop_last", "seed"}}

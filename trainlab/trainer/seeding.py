@@ -32,6 +32,6 @@ def choose_seed(config: TrainerConfig, users: int | None) -> int:
         return config.seed
     if config.run_dir is not None and config.resume:
         with suppress(TrainlabError, LookupError, TypeError):  # there is no run there yet
-            if (folder := RunFolder(config.run_dir)).about()["status"] != "failed" or folder.history.position().step:
+            if (folder := RunFolder(config.run_dir)).has_trained():
                 return int(folder.options()["trainer"]["seed"])
     return users or 0

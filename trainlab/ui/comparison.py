@@ -11,8 +11,10 @@ from typing import Any
 import ipywidgets as widgets
 import pandas as pd
 
+from ..errors import format_names
+from ..store import queries
 from ..store.writer import Media
-from .curves import Look, Reader, chart, curve, quantities
+from .curves import Look, Reader, chart, curve, event_words, quantities
 from .dashboard import Following, LookBar
 from .figures import COLOURS, DASHES, GREY, Figure, trace
 from .markup import table_html, words
@@ -53,6 +55,26 @@ def _overlaid(readers: Mapping[str, Reader], look: Look, containing: str = "", m
     return figures
 
 # %% ../../nbs/ui/comparison.ipynb #004c0d76
+def _was_steered(run: Any) -> bool:
+    kinds = {event.kind for event in queries.events(run.folder.history, None)}
+    return bool(kinds & {"fork", "set_lr", "rollback", "quarantine", "init_from"})
+
+
+def _course(run: Any) -> dict[str, str]:
+    """What a run's options do not show: where it came from, what was done to it, and the rate that it really has."""
+    history, found = run.folder.history, {}
+    if parent := run.folder.about().get("forked_from"):
+        found["forked from"] = f"{parent['name']} at step {parent['step']:,}"
+    events, line = queries.events(history, None), history.lineage()
+    for name in history.names(line):
+        if name.startswith("train/lr"):
+            found[name.replace("train/lr", "latest learning rate")] = f"{history.value(name, line):g}"
+    for kind, label in [("init_from", "first weights"), ("set_lr", "rates set"), ("rollback", "rollbacks")]:
+        if own := [f"step {one.step:,}: {event_words(*one[2:])}" for one in events if one.kind == kind]:
+            found[label] = "; ".join(own[-3:])
+    return found | {"in quarantine": format_names(run.quarantined(), 3) if run.quarantined() else ""}
+
+
 class Comparison(Following):
     """Several runs side by side. As the last line of a cell it shows itself, and follows those that are live."""
 
@@ -83,8 +105,10 @@ class Comparison(Following):
         return pd.DataFrame.from_dict(rows, orient="index").astype({"best step": "Int64"}).rename_axis("run")
 
     def options(self) -> pd.DataFrame:
-        """The options that differ, with a column for each run."""
-        table = pd.DataFrame({label: options_of(run) for label, run in self.runs.items()}).fillna("")
+        """The options that differ, with a column for each run. Forks and steering come first, if there was any."""
+        steered = any(_was_steered(run) for run in self.runs.values())
+        columns = {label: (_course(run) if steered else {}) | options_of(run) for label, run in self.runs.items()}
+        table = pd.DataFrame(columns).fillna("")
         differs = (table.nunique(axis=1) > 1) & (table.index != "trainer.run_dir")
         return table[differs].rename_axis("option")
 

@@ -158,7 +158,7 @@ def chart(title: str, traces: list[Figure], look: Look, note: str = "") -> Figur
 
 # %% ../../nbs/ui/curves.ipynb #6350e9b7
 _MAX_MARKS = 300
-_ROUTINE = ("pause", "resume", "save", "validate", "refused")
+_ROUTINE = ("pause", "resume", "save", "validate", "refused", "stop", "advance")
 
 
 def event_words(kind: str, subject: str, detail: dict[str, Any]) -> str:
@@ -169,7 +169,8 @@ def event_words(kind: str, subject: str, detail: dict[str, Any]) -> str:
         )
     if "now" in detail:
         before, now = (words(v) if isinstance(v, float) else v for v in (detail.get("before"), detail["now"]))
-        return f"{'learning rate' if kind == 'set_lr' else subject} changed from {before} to {now}"
+        peak = f", warming up to {words(detail['peak'])}" if "peak" in detail else ""
+        return f"{'learning rate' if kind == 'set_lr' else subject} changed from {before} to {now}{peak}"
     return ", ".join([f"{kind} {subject}".strip(), *(f"{k.replace('_', ' ')} {words(v)}" for k, v in detail.items())])
 
 

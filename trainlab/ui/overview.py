@@ -29,7 +29,8 @@ def facts(reader: Reader, status: str) -> dict[str, str]:
         found["time left"] = duration(max(total - step, 0) / speed)
     if monitor := about.get("keep", {}).get("monitor"):
         scores = reader.points(monitor)
-        if len(scores := scores[np.isfinite(scores["value"])]):
+        counted = ~np.isin(scores["step"], queries.incomplete_steps(reader.history, reader.line))
+        if len(scores := scores[np.isfinite(scores["value"]) & counted]):
             best = scores[(np.argmax if about["keep"].get("mode") == "max" else np.argmin)(scores["value"])]
             found[f"best {monitor}"] = f"{words(best['value'])} at step {best['step']:,.0f}"
     return found
@@ -52,6 +53,10 @@ def heading(reader: Reader, status: str) -> list[Block]:
             text(about.get("reason"), "tl-flag"),
             text(about.get("traceback") or _log(reader.run), "tl-log", "pre"),
         ]
+    if status in ("running", "paused") and about.get("waiting"):
+        blocks.append(text(about["waiting"], "tl-flag"))
+    if status == "stopped" and about.get("reason"):
+        blocks.append(text(about["reason"], "tl-flag"))
     if status == "killed":
         blocks.append(text("Its process ended without saving. It resumes from the latest checkpoint.", "tl-flag"))
     return blocks

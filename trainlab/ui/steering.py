@@ -73,6 +73,10 @@ class Controls(widgets.VBox):
             "Validate now": ("trainer.validate()", lambda: self._command("validate", "Validated.")),
             "Set learning rate": ("trainer.set_lr(lr)", self._set_lr),
             "Roll back": ("trainer.rollback(step)", self._roll_back),
+            "Undo roll back": (
+                "trainer.rollback('undo')",
+                lambda: self._command("rollback", "Undone.", checkpoint="undo"),
+            ),
             "Fork": ("trainer.fork(step, **options).start()", self._fork),
             "Refresh": ("Look at the run folder again", str),
         }
@@ -80,9 +84,9 @@ class Controls(widgets.VBox):
             label: button(label, lambda action=action: self._act(action), call)  # type: ignore[misc]
             for label, (call, action) in actions.items()
         }
-        *usual, set_lr, roll_back, fork, refresh = self.buttons.values()
+        *usual, set_lr, roll_back, undo, fork, refresh = self.buttons.values()
         self.more = widgets.ToggleButton(description="Learning rate, roll back, fork…")
-        self._course = widgets.VBox([row(self.lr, set_lr), row(self.checkpoint, roll_back, self.options, fork)])
+        self._course = widgets.VBox([row(self.lr, set_lr), row(self.checkpoint, roll_back, undo, self.options, fork)])
         set_shown(self._course, False)
         self.more.observe(lambda _: set_shown(self._course, self.more.value), "value")
         self.more.observe(lambda _: after(), "value")
@@ -93,6 +97,7 @@ class Controls(widgets.VBox):
         live, rebuilt = status in LIVE, bool(own_trainer(self.run) or about.get("recipe"))
         can = dict.fromkeys(["Stop", "Save now", "Validate now", "One step"], live)
         can |= dict.fromkeys(["Set learning rate", "Roll back"], live or rebuilt)
+        can["Undo roll back"] = can["Roll back"] and self.run.folder.history.position().branch > 0
         resumable = status == "paused" or rebuilt and status not in ("running", "finished")
         can |= {"Pause": status == "running", "Resume": resumable, "Fork": rebuilt, "Refresh": True}
         for label, one in self.buttons.items():
@@ -139,11 +144,19 @@ class Controls(widgets.VBox):
             lr = float(self.lr.value)
         except ValueError:
             raise TrainlabError(f"The learning rate must be a number such as 3e-4, not {self.lr.value!r}.") from None
-        return self._command("set_lr", f"The learning rate is now {lr:g}.", lr=lr)
+        said = self._command("set_lr", f"The learning rate is now {lr:g}.", lr=lr)
+        if self._asked is None:
+            last = next(
+                one for one in queries.events(self.run.folder.history, None, 100) if one.kind == "set_lr"
+            ).detail
+            if "peak" in last:
+                return f"The learning rate is now {last['now']:g}, and is warming up to a peak of {last['peak']:g}."
+        return said
 
     def _roll_back(self) -> str:
         step = self.checkpoint.value
-        return self._command("rollback", f"Rolled back to step {step}. The abandoned steps are kept.", checkpoint=step)
+        done = f"Rolled back to step {step}. The abandoned branch keeps its history, and its best and last checkpoints."
+        return self._command("rollback", done, checkpoint=step)
 
     def _fork(self) -> str:
         forked = (own_trainer(self.run) or self.run).fork(self.checkpoint.value, **fork_options(self.options.value))
