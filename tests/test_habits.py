@@ -1,5 +1,6 @@
 """What people do in notebooks and with loaders: it works as in a plain loop, or they are told."""
 
+import random
 import warnings
 
 import pytest
@@ -150,3 +151,43 @@ def test_a_new_run_of_a_trained_model_says_so(tmp_path, capsys):
     first.model.reset_parameters()
     trainer_for(tmp_path / "third", first.model).fit(1)
     assert not capsys.readouterr().out
+
+
+class Widening(torch.utils.data.Sampler):
+    def __init__(self):
+        self.passes, self.chance = 0, random.Random(0)
+
+    def __iter__(self):
+        self.passes += 1
+        return iter(self.chance.sample(range(24), 4 * self.passes))
+
+
+@pytest.mark.filterwarnings("ignore:train is a DataLoader")
+def test_a_sampler_that_keeps_state_is_gone_through_once_an_epoch(tmp_path):
+    alone = Widening()
+    trainer_for(tmp_path, train=DataLoader(DATA, 4, sampler=Widening())).fit(steps=4)
+    run = trainer_for(tmp_path, train=DataLoader(DATA, 4, sampler=Widening())).fit(4)
+    assert run.sample_losses()["index"].tolist() == [index for _ in range(4) for index in alone]
+
+
+@pytest.mark.filterwarnings("ignore:train is read as a stream")
+def test_the_batches_of_a_wrapped_loader_are_not_batched_again(tmp_path):
+    class OnDevice:
+        def __init__(self, loader):
+            self.loader = loader
+
+        def __iter__(self):
+            return iter(self.loader)
+
+    assert trainer_for(tmp_path, train=OnDevice(DataLoader(DATA, 4))).fit(1).step == 6
+
+
+def test_a_changed_argument_of_the_model_is_named(tmp_path, capsys):
+    class Scaled(nn.Linear):
+        def __init__(self, temperature):
+            super().__init__(1, 1)
+            self.temperature = temperature
+
+    for temperature in (1.0, 0.1):
+        trainer_for(tmp_path, Scaled(temperature)).fit(1)
+    assert "model.temperature (was 1.0, is now 0.1)" in capsys.readouterr().out

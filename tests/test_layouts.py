@@ -140,3 +140,48 @@ def test_no_score_depends_on_padding(lengths, batch_size, item, has_channels):
         sum((model(x) - x.tanh()).abs().mean().item() for x in clips) / len(clips)
     )
     torch.testing.assert_close(list(trainer.predict(data)), [model(clip).detach() for clip in clips])
+
+
+def tagged():
+    return [(frames, frames.argmax(1)) for frames in sequences(9)]
+
+
+class Tagger(nn.Linear):
+    def forward(self, frames):
+        return super().forward(frames).transpose(1, 2)
+
+
+def test_a_function_of_padded_labels_gives_the_whole_sets_value():
+    def confusion(output, target):
+        return torch.bincount(2 * target.flatten() + output.argmax(1).flatten(), minlength=4).view(2, 2)
+
+    model, (frames, tags) = Tagger(2, 2), map(torch.cat, zip(*tagged(), strict=True))
+    trainer = tl.Trainer(model, nn.CrossEntropyLoss(), valid=tagged(), collate_fn=tl.pad_collate, metrics=[confusion])
+    assert trainer.validate().matrices["valid/confusion"].tolist() == confusion(model(frames[None]), tags).tolist()
+
+
+def test_a_function_of_several_outputs_gives_the_whole_sets_value():
+    class TwoHeads(nn.Linear):
+        def forward(self, inputs):
+            return list(super().forward(inputs).unbind(1))
+
+    def rmse(output, target):
+        return (output[0] - target[0]).square().mean().sqrt()
+
+    model, inputs = TwoHeads(2, 2), torch.cat(sequences(2))
+    trainer = tl.Trainer(model, rmse, valid=[(row, (row[0], row[1])) for row in inputs], batch_size=4, metrics=[rmse])
+    assert trainer.validate()["valid/rmse"] == pytest.approx(rmse(model(inputs), inputs.T).item())
+
+
+def test_a_step_that_counts_padding_is_named():
+    def step(model, batch):
+        return (model(batch[0]) - 9).square().mean((1, 2)) * (batch[0][..., 0] != 0).float().mean(1)
+
+    with pytest.warns(tl.TrainlabWarning, match="Padding counts in the loss"):
+        tl.Trainer(nn.Linear(2, 2), valid=tagged(), valid_step=step, collate_fn=tl.pad_collate).validate()
+
+
+def test_a_target_is_not_guessed():
+    data = [namedtuple("Weighted", "inputs labels weights")(*torch.ones(3, 1))]
+    with pytest.raises(tl.TrainlabError, match="Which of the fields labels, weights is the target"):
+        tl.Trainer(Gain(), nn.MSELoss(), valid=data).validate()

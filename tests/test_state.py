@@ -3,6 +3,7 @@
 import copy
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -123,7 +124,65 @@ def gan(run_dir, **options):
     return tl.Trainer(pair, None, optimizers, train_step=step, run_dir=run_dir, progress=False, **options)
 
 
+def with_spectral_norm(run_dir):
+    return trainer_for(run_dir, nn.Sequential(nn.utils.spectral_norm(nn.Linear(4, 4)), nn.Linear(4, 1)))
+
+
+class Recurrent(nn.GRUCell):
+    """Keeps its last state with that state's graph, a tensor inside a list, and a NumPy number."""
+
+    def __init__(self):
+        super().__init__(4, 1)
+        self.last, self.means, self.gain = None, [torch.zeros(1)], 1.0
+
+    def forward(self, inputs):
+        if not self.training:
+            return super().forward(inputs)
+        self.last = super().forward(inputs, None if self.last is None else self.last.detach())
+        self.means[0].lerp_(self.last.detach().mean(0), 0.1)
+        self.gain = self.gain * np.exp(-0.01)
+        return (self.last - self.means[0]) * self.gain
+
+
+def with_state_in_odd_places(run_dir, **options):
+    return trainer_for(run_dir, Recurrent(), **options)
+
+
+class WarmsUp(torch.optim.SGD):
+    def __init__(self, weights):
+        super().__init__(weights)
+        self.count = 0
+
+    def step(self):
+        self.count += 1
+        self.param_groups[0]["momentum"] = self.count / 40
+        super().step()
+
+
+class Average:
+    def __init__(self, weight):
+        self.value = weight.detach().clone()
+
+
+class PullsBack(tl.Plugin):
+    def __init__(self, weight, share):
+        self.average, self.share = Average(weight), share
+
+    def on_step(self, training, step):
+        self.share *= 0.9
+        self.average.value.lerp_(training.model[0].weight.data, 0.5)
+        training.model[0].weight.data.lerp_(self.average.value, self.share)
+
+
+def with_state_in_an_optimizer_and_a_plugin(run_dir):
+    model = layers()
+    return trainer_for(run_dir, model, WarmsUp(model.parameters()), plugins=[PullsBack(model[0].weight, 0.5)])
+
+
 BUILDS = [
+    with_spectral_norm,
+    with_state_in_odd_places,
+    with_state_in_an_optimizer_and_a_plugin,
     unfrozen,
     frozen_at_the_start_and_then_not,
     with_a_later_group,
@@ -148,7 +207,7 @@ def assert_same_end(first, second):
 
 @pytest.fixture(params=BUILDS)
 def trained(request, tmp_path):
-    (trainer := built(request.param, tmp_path / "whole").configure(keep_last="all")).fit(4)
+    (trainer := built(request.param, tmp_path / "whole").configure(keep_last="all", checkpoint_every="1 epoch")).fit(4)
     return request.param, trainer
 
 
@@ -173,7 +232,7 @@ def test_two_calls_of_fit(trained, tmp_path):
 @pytest.mark.parametrize("step", [0, 8])
 def test_a_rollback(trained, tmp_path, step):
     build, whole = trained
-    (again := built(build, tmp_path / "again").configure(keep_last="all")).fit(3)
+    (again := built(build, tmp_path / "again").configure(keep_last="all", checkpoint_every="1 epoch")).fit(3)
     again.rollback(step)
     again.fit(4)
     assert_same_end(again, whole)
@@ -193,7 +252,7 @@ class SpikesLate(TensorDataset):
         self.tensors = samples(1e4 if epoch == 8 else 0).tensors
 
 
-@pytest.mark.parametrize("build", [gan, with_a_momentum_encoder])
+@pytest.mark.parametrize("build", [gan, with_a_momentum_encoder, with_state_in_odd_places])
 def test_a_recorded_spike_changes_no_bit(build, tmp_path):
     trainers = [
         built(build, tmp_path / str(on), train=SpikesLate(*samples().tensors), guard=on) for on in (True, False)
@@ -236,3 +295,41 @@ def test_state_that_cannot_be_saved_is_named_once(tmp_path):
     with warnings.catch_warnings(record=True, action="always") as said:
         trainer_for(tmp_path, model).fit(3)
     assert sum("model.noise changed in training" in str(one.message) for one in said) == 1
+
+
+def test_a_checkpoint_is_scored_as_it_was_validated(tmp_path):
+    best = built(with_a_free_temperature, tmp_path / "free").fit(4).summary()["best"]["valid/loss"]
+    assert built(with_a_free_temperature, tmp_path / "free").validate(checkpoint="best")["valid/loss"] == best
+    (annealed := built(with_annealed_options, tmp_path / "annealed")).fit(4)
+    assert built(with_annealed_options, tmp_path / "annealed").validate(checkpoint="latest") == annealed.validate()
+
+
+def test_validating_with_the_training_step_changes_nothing(tmp_path):
+    def trained(name, valid):
+        torch.manual_seed(0)
+        model, head = nn.Linear(4, 4), layers()
+        model.calls = 0
+
+        def step(model, batch):
+            model.calls += 1
+            return (head(model(batch[0])) - batch[1]).square() * model.calls
+
+        optimizer = torch.optim.Adam([*model.parameters(), *head.parameters()])
+        options = {"train": samples(), "valid": valid, "batch_size": 8, "run_dir": tmp_path / name, "progress": False}
+        tl.Trainer(model, None, optimizer, train_step=step, **options).fit(3)
+        return model.state_dict(), head.state_dict()
+
+    torch.testing.assert_close(trained("with", samples()), trained("without", None), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (lambda training: training.model.__setitem__(2, nn.Tanh()), "model.2 changed in training"),
+        (lambda training: training.model[0].weight.register_hook(torch.sign), "the hooks of model.0 changed"),
+        (lambda training: training.source.dataset.tensors[1].zero_(), "train.tensors was changed in place"),
+    ],
+)
+def test_changes_beyond_a_checkpoint_are_named(tmp_path, change, named):
+    with pytest.warns(tl.TrainlabWarning, match=named):
+        trainer_for(tmp_path, layers(), hooks=after_first_epoch(change)).fit(2)

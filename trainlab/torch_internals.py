@@ -2,9 +2,9 @@
 
 # %% auto #0
 __all__ = ['TorchDispatchMode', 'outside_dispatch_modes', 'newest_node', 'running_node', 'was_written', 'version', 'buffer_table',
-           'parameter_table', 'is_persistent', 'uncompiled', 'map_tensors', 'TransparentWrapper', 'with_inner',
-           'closed_form_rates', 'derived_options', 'set_last_rates', 'stop_watching_workers', 'worker_processes',
-           'end_workers', 'show_dataset_to_worker', 'forget_backward_passes']
+           'hook_count', 'parameter_table', 'is_persistent', 'uncompiled', 'map_tensors', 'TransparentWrapper',
+           'with_inner', 'closed_form_rates', 'derived_options', 'set_last_rates', 'stop_watching_workers',
+           'worker_processes', 'end_workers', 'show_dataset_to_worker', 'forget_backward_passes']
 
 # %% ../nbs/torch_internals.ipynb #58330db1
 import sys
@@ -50,6 +50,13 @@ def version(tensor: Tensor) -> int:
 def buffer_table(module: nn.Module) -> dict[str, Tensor | None]:
     """The dict in which a module keeps its own buffers."""
     return module._buffers
+
+
+def hook_count(owner: nn.Module | torch.Tensor) -> int:
+    """How many hooks a module or a tensor has."""
+    if isinstance(owner, nn.Module):
+        return len(owner._forward_hooks) + len(owner._forward_pre_hooks) + len(owner._backward_hooks)
+    return len(owner._backward_hooks or ())
 
 
 def parameter_table(module: nn.Module) -> dict[str, Any]:

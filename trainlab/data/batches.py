@@ -16,7 +16,16 @@ from torch.utils.data import ConcatDataset, Subset, default_collate
 
 from .order import Request
 from .padding import padding_of
-from .structure import PADDING, leaves_of, named_fields, pinned, to_device, unsound_rows, with_fields
+from trainlab.data.structure import (
+    PADDING,
+    leaves_of,
+    named_fields,
+    pinned,
+    shared_axis,
+    to_device,
+    unsound_rows,
+    with_fields,
+)
 from ..errors import TrainlabError
 
 # %% ../../nbs/data/batches.ipynb #ba36989c
@@ -147,14 +156,16 @@ def collate(items: list[Any]) -> Any:
         ) from None
 
 # %% ../../nbs/data/batches.ipynb #12ffd897
-def joined(batches: Sequence[Any]) -> Any:
-    """One tensor if `batches` stack, else a list by sample, else by batch. Dicts and tuples are joined by field."""
+def joined(batches: Sequence[Any], sizes: Sequence[int]) -> Any:
+    """One tensor if batches of some `sizes` stack, else a list by sample or by batch. Fields are joined each alone."""
     first = batches[0]
     if isinstance(first, Mapping) and all(batch.keys() == first.keys() for batch in batches):
-        return {key: joined([batch[key] for batch in batches]) for key in first}
+        return {key: joined([batch[key] for batch in batches], sizes) for key in first}
     if isinstance(first, tuple) and all(len(batch) == len(first) for batch in batches):
-        return tuple(map(joined, zip(*batches, strict=True)))
+        return tuple(joined(column, sizes) for column in zip(*batches, strict=True))
     if not all(isinstance(batch, torch.Tensor) and batch.ndim for batch in batches):
         return list(batches)
-    stack = len({batch.shape[1:] for batch in batches}) == 1
-    return torch.cat([*batches]) if stack else [row for batch in batches for row in batch]
+    axis = shared_axis(batches, sizes) or 0
+    if len({batch.movedim(axis, 0).shape[1:] for batch in batches}) == 1:
+        return torch.cat([*batches], axis)
+    return [row for batch in batches for row in batch.unbind(axis)]

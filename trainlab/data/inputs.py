@@ -14,8 +14,8 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
 from .padding import has_padding, lengths_of, mask_of, padding_of
-from .structure import PADDING, named_fields
-from ..errors import unknown_name
+from .structure import PADDING, leaves_of, named_fields
+from ..errors import TrainlabError, format_names, unknown_name
 from ..torch_internals import uncompiled
 
 # %% ../../nbs/data/inputs.ipynb #e7185627
@@ -65,6 +65,7 @@ class Keys:
     inputs: Sequence[str] | None = None
     target: str = "target"
     parameters: Mapping[str, inspect.Parameter] = field(default_factory=dict)
+    needs_target: bool = False
 
     def split(self, data: Any) -> tuple[Sequence[Any], dict[str, Any], Any]:
         """A batch as the model's positional arguments, its keyword arguments, and the target."""
@@ -93,6 +94,12 @@ class Keys:
         for key in keys:
             if key not in fields:
                 raise unknown_name("input key", key, fields)
-        if not is_mapping and target not in fields and (last := [*fields][-1]) not in keys:
-            target = last
+        if not is_mapping and target not in fields:
+            spare = [key for key in fields if key not in keys]
+            spare = [key for key in spare if not isinstance(next(iter(leaves_of(fields[key])), ""), str)] or spare
+            if len(spare) > 1 and self.needs_target:
+                raise TrainlabError(
+                    f"Which of the fields {format_names(spare)} is the target? Say so with target_key=."
+                )
+            target = spare[0] if len(spare) == 1 else target
         return (), {key: fields[key] for key in keys}, fields.get(target)

@@ -14,7 +14,7 @@ import warnings
 from array import array
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -138,14 +138,20 @@ class Loader:
             if self.collate_fn is not None:
                 settle_axes(batch.data, like=lambda: self.varied_batch)
 
+    def some_items(self, count: int = 8) -> list[Any]:
+        """Those that load of `count` items from all over the dataset."""
+        items = []
+        for index in sorted({*np.linspace(0, len(self.dataset) - 1, count).astype(int).tolist()}):
+            with suppress(Exception):  # training will name the sample
+                items.append(self.item(index))
+        return items
+
     @functools.cached_property
     def varied_batch(self) -> Any:
-        """A batch of samples from all over the dataset, or None if they cannot be had."""
-        try:
-            indexes = sorted({*np.linspace(0, len(self.dataset) - 1, 8).astype(int).tolist()})
-            return collated(self.collate_fn, [*map(self.item, indexes)], [])
-        except Exception:  # training will name the sample
-            return None
+        """A batch of those, or None if they make none."""
+        with suppress(Exception):
+            return collated(self.collate_fn, self.some_items(), [])
+        return None
 
     def requests(self, epoch: int, offset: int = 0) -> Iterator[Request]:
         """What is left of an epoch, of the dataset as it is now and as `set_epoch` makes it."""
@@ -173,10 +179,10 @@ class Loader:
         with closing(_Workers(self, share)) as workers:
             before = None
             for epoch in itertools.islice(itertools.count(cursor.epoch), epochs):
-                unchanged = workers.persistent and before == _attributes(self.dataset)
+                unchanged = workers.persistent and before == _attributes(self.dataset) + _attributes(self.collate_fn)
                 requests = iter(share.requests(self.requests(epoch, cursor.offset if epoch == cursor.epoch else 0)))
                 if self.workers and not self._plain:
-                    before = _attributes(self.dataset) if workers.persistent else None
+                    before = _attributes(self.dataset) + _attributes(self.collate_fn) if workers.persistent else None
                     yield from workers.answers(requests, unchanged)
                 else:
                     yield from (self.load(request, None, share) for request in requests)
@@ -184,7 +190,7 @@ class Loader:
 # %% ../../nbs/data/loading.ipynb #9a9ae516
 class _RequestDataset(Dataset):
     def __init__(self, loader: Loader, share: Share) -> None:
-        self.init_fn = loader.like.worker_init_fn if loader.like else None
+        self.init_fn = getattr(loader.like, "worker_init_fn", None)
         self.loader, self.share = (
             Loader(loader.dataset, Order(1, 1), collate_fn=loader.collate_fn, seed=loader.seed),
             share,
@@ -228,14 +234,14 @@ def _attributes(thing: Any, depth: int = 3) -> list[Any]:
 class _Workers:
     def __init__(self, loader: Loader, share: Share) -> None:
         self.loader, self.share, self.asked = loader, share, _Asked()
-        self.persistent = bool(loader.like and loader.like.persistent_workers)
+        self.persistent = getattr(loader.like, "persistent_workers", False)
         self._torch_loader: DataLoader[Any] | None = None
         self._running: Any = None
 
     def _start(self) -> Any:
         like = self.loader.like
         if self._torch_loader is None:
-            context = like.multiprocessing_context if like else None
+            context = getattr(like, "multiprocessing_context", None)
             self._torch_loader = DataLoader(
                 dataset := _RequestDataset(self.loader, self.share),
                 batch_size=None,
@@ -245,8 +251,8 @@ class _Workers:
                 worker_init_fn=dataset.start,
                 multiprocessing_context=context or ("fork" if sys.platform == "linux" else None),
                 generator=torch.Generator(),
-                prefetch_factor=like.prefetch_factor if like else None,
-                timeout=like.timeout if like else 0,
+                prefetch_factor=getattr(like, "prefetch_factor", None),
+                timeout=getattr(like, "timeout", 0),
                 persistent_workers=self.persistent,
             )
         self._running = iter(self._torch_loader)

@@ -16,7 +16,7 @@ from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset,
 
 from .batches import Loaded, own_name
 from .loading import Loader, plain_tensors, tell_epoch, torch_threads
-from .order import NotIndexes, Order, Request, SamplerOrder, length_of, samplers_of
+from .order import NotIndexes, Order, Request, SamplerOrder, length_of, loaders_in, samplers_of
 from .seeds import generator_at
 from .streams import DeferringStream, Stream
 from .structure import leaves_of
@@ -38,12 +38,14 @@ def datasets_in(data: Any) -> list[Any]:
     if isinstance(data, DataLoader):
         return [*datasets_in(data.dataset), *samplers_of(data)]
     if type(data) is Subset:
-        return datasets_in(data.dataset)
+        return [*datasets_in(data.dataset), data]
     return [one for part in data.datasets for one in datasets_in(part)] if type(data) is ConcatDataset else [data]
 
 
 def _in_batches(data: Any) -> bool:
-    """Whether `data` is a webdataset pipeline, or a WebLoader, that gives batches."""
+    """Whether `data` gives batches: a webdataset pipeline or a WebLoader may, and so may a wrapper of a loader."""
+    if not (isinstance(data, IterableDataset | DataLoader) or indexed(data)) and not hasattr(data, "pipeline"):
+        return any(loader.batch_sampler is not None for loader in loaders_in(data))
     batched = isinstance(data, DataLoader) and (data.batch_size is not None or _in_batches(data.dataset))
     if isinstance(getattr(data, "pipeline", None), list):
         for stage in data.pipeline:
@@ -231,6 +233,7 @@ def caveat(data: Any, source: Source, repeats: bool) -> str | None:
     if isinstance(data, DataLoader):
         return (
             "train is a DataLoader, so its sampler, batch size, collate function and workers replace the Trainer's. "
-            "It gives up sample_weights and lengths, and resumes exactly only if its sampler keeps no state of its own."
+            "It gives up sample_weights and lengths, and resumes exactly only if its sampler keeps any state in its "
+            "own attributes."
         )
     return None

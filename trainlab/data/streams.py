@@ -178,6 +178,13 @@ class Stream:
             size = self.batch_size
             yield taken if size is None else [taken[at : at + size] for at in range(0, len(taken), size)]
 
+    def some_items(self, count: int = 8) -> list[Any]:
+        """Those that load of the first `count` items. There are none if it gives batches, or can be read only once."""
+        if self.batch_size is None or isinstance(self.dataset, Iterator):
+            return []
+        first = list(enumerate(itertools.islice(self._elements(), count)))
+        return [item for _, _, item in self._items(Loaded(Request(0, 0, [], False), []), first)]
+
     def _read_with_generators(self, epoch: int) -> Iterator[list[Any]]:
         for earlier in range(self.own.latest_known(epoch), epoch):
             deque(self._read_with_generators(earlier), maxlen=0)

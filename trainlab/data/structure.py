@@ -2,7 +2,8 @@
 
 # %% auto #0
 __all__ = ['PADDING', 'CPU', 'named_fields', 'with_fields', 'map_leaves', 'leaves_of', 'pinned', 'to_device', 'detached',
-           'cloned', 'tensors_in', 'count_samples', 'select_rows', 'unsound_rows']
+           'cloned', 'copied_items', 'tensors_in', 'count_samples', 'select_rows', 'concatenated', 'shared_axis',
+           'unsound_rows']
 
 # %% ../../nbs/data/structure.ipynb #a6c39622
 import copy
@@ -114,6 +115,13 @@ def cloned(data: Any) -> Any:
     return map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, data)
 
 
+def copied_items(items: list[Any]) -> list[Any]:
+    """Items with their own containers, tensors and arrays, which a collate function may then write into."""
+    return [
+        map_leaves(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, cloned(one)) for one in items
+    ]
+
+
 def tensors_in(data: Any) -> list[Tensor]:
     """The dense floating-point tensors inside `data`."""
     tensors = (leaf for leaf in leaves_of(data) if isinstance(leaf, Tensor) and leaf.layout == torch.strided)
@@ -202,6 +210,27 @@ def select_rows(data: Any, rows: Sequence[int], size: int) -> Any:
         return kept
 
     return _map_rows(select, data, size)
+
+
+def concatenated(batches: Sequence[Any], sizes: Sequence[int]) -> Any:
+    """Batches of some `sizes` as one. Raises if they do not fit together."""
+    first = batches[0]
+    if isinstance(first, Tensor):
+        return torch.cat([*batches], shared_axis(batches, sizes) or 0)
+    if (fields := named_fields(first)) is not None:
+        each = [named_fields(batch) or {} for batch in batches]
+        return with_fields(first, {key: concatenated([own[key] for own in each], sizes) for key in fields})
+    if _is_plain_list(first) and not all(map(_is_ragged, batches, sizes, [False] * len(sizes))):
+        return type(first)(concatenated(column, sizes) for column in zip(*batches, strict=True))
+    return None if first is None else [one for batch in batches for one in batch]
+
+
+def shared_axis(tensors: Sequence[Tensor], sizes: Sequence[int]) -> int | None:
+    """Which of their first two axes has a row for each sample in all of some batches, if either has."""
+    fits = (
+        all(one.shape[axis : axis + 1] == (size,) for one, size in zip(tensors, sizes, strict=True)) for axis in (0, 1)
+    )
+    return next((axis for axis, fit in enumerate(fits) if fit), None)
 
 
 def unsound_rows(data: Any, size: int) -> set[int]:

@@ -17,15 +17,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..data.structure import CPU
+from ..data.structure import CPU, leaves_of, tensors_in, to_device
 from ..errors import TrainlabError, TrainlabWarning, format_names
-from .holders import MODULE_FIELDS
+from .holders import own_attributes, storage_of, storages_of
 from .snapshots import CONTAINERS, assign, same_bits
 from ..store.state import from_checkpoint, to_checkpoint
 from ..torch_internals import buffer_table, parameter_table
 
 # %% ../../nbs/loop/attributes.ipynb #2a337346
 MOST_ITEMS = 10_000  # of a container
+_MOST_IN_GRAPH = 2**24  # bytes
 _SCALARS = (bool, int, float, str, type(None))
 _ABSENT = {"__trainlab__": "absent"}
 
@@ -36,7 +37,7 @@ class _Unsaved(NamedTuple):
 
 def _is_state(value: Any) -> bool:
     if isinstance(value, Tensor):
-        return not (value.grad_fn or isinstance(value, nn.Parameter) or nn.parameter.is_lazy(value))
+        return not (isinstance(value, nn.Parameter) or nn.parameter.is_lazy(value))
     if isinstance(value, list | tuple | set | deque | dict) and len(value) <= MOST_ITEMS:
         return all(map(_is_state, [*value, *value.values()] if isinstance(value, dict) else value))
     return not callable(value)
@@ -49,6 +50,8 @@ def _copy_of(value: Any) -> Any:
         )
     if isinstance(value, list | tuple | set | deque | dict) and len(value) > MOST_ITEMS:
         return _Unsaved((id(value), len(value)))
+    if sum(one.nbytes for one in tensors_in(value) if one.grad_fn) > _MOST_IN_GRAPH:
+        return _Unsaved("activations")
     try:
         return to_checkpoint(value)
     except (TrainlabError, RecursionError):
@@ -80,10 +83,10 @@ class Slot(NamedTuple):
 
 def _read(holders: Mapping[str, Any], saved_elsewhere: Collection[int]) -> dict[Slot, Any]:
     """What is in every slot, but for the tensors whose ids are `saved_elsewhere`."""
-    found, ids = {}, {*map(id, holders.values())}
+    found, ids, storages = {}, {*map(id, holders.values())}, storages_of(holders.values())
     for path, holder in holders.items():
-        for name, value in list(vars(holder).items()):
-            if name not in MODULE_FIELDS and id(value) not in ids and _is_state(value):
+        for name, value in own_attributes(holder).items():
+            if id(value) not in ids and _is_state(value) and storage_of(value) not in storages:
                 found[Slot(path, "attribute", name)] = value
         if isinstance(holder, nn.Module):
             for kind, table in [("buffer", buffer_table(holder)), ("parameter", parameter_table(holder))]:
@@ -103,20 +106,23 @@ def _write(holder: Any, slot: Slot, copy: Any, in_place: bool, device: torch.dev
         parameter_table(holder)[slot.name].requires_grad_(copy)
         return
     table = _TABLES[slot.kind](holder)
-    current, value = table.get(slot.name), from_checkpoint(copy)
+    current = table.get(slot.name)
+    value = to_device(
+        from_checkpoint(copy), next((one.device for one in leaves_of(current) if isinstance(one, Tensor)), device)
+    )
     if _same(copy, _ABSENT):
         if slot.kind == "buffer" and slot.name in table:
             table[slot.name] = None
         elif slot.kind == "attribute":
             table.pop(slot.name, None)
-    elif (in_place or slot.kind == "parameter") and isinstance(current, (Tensor, *CONTAINERS)):
+    elif (in_place or slot.kind == "parameter") and any(
+        isinstance(current, kind) and isinstance(value, kind) for kind in (Tensor, *CONTAINERS)
+    ):
         assign(current, value)
+    elif slot.kind == "buffer" and slot.name not in table:
+        holder.register_buffer(slot.name, value, persistent=False)
     else:
-        value = value.to(getattr(current, "device", device)) if isinstance(value, Tensor) else value
-        if slot.kind == "buffer" and slot.name not in table:
-            holder.register_buffer(slot.name, value, persistent=False)
-        else:
-            table[slot.name] = value
+        table[slot.name] = value
 
 # %% ../../nbs/loop/attributes.ipynb #9a3d1db4
 _left = WeakIdKeyDictionary()  # for each holder, by kind and name: the first value and the one that it was left with
@@ -203,10 +209,13 @@ class Changes:
         }
 
     @contextmanager
-    def as_at_start(self) -> Iterator[None]:
-        """Run a block in which numbers and flags have their first values, as they would in a new process."""
-        now = {slot: copy for slot, (copy, _) in self._differences().items() if isinstance(copy, _SCALARS)}
-        first = {slot: self._first[slot] for slot in now if isinstance(self._first.get(slot, ()), _SCALARS)}
+    def as_at_start(self, kinds: Any = _SCALARS) -> Iterator[None]:
+        """Run a block in which values of some `kinds` are as they first were, as they would be in a new process."""
+        now = {slot: copy for slot, (copy, _) in self._differences().items() if isinstance(copy, kinds)}
+        now = {slot: copy for slot, copy in now.items() if not isinstance(copy, _Unsaved)}
+        first = {
+            slot: self._first[slot] for slot in now if slot in self._first and isinstance(self._first[slot], kinds)
+        }
         self._set({slot: (value, False) for slot, value in first.items()})
         try:
             yield

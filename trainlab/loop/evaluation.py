@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 from ..data.batches import Batch, Loaded, unsound_in
 from ..data.order import Cursor
-from ..data.padding import has_padding, unpadded
+from ..data.padding import holds_padding, unpadded
 from ..data.seeds import seed_at
 from ..data.shares import WHOLE, Share
 from ..data.sources import Source, without_names
@@ -96,10 +96,12 @@ def _of_phases(offers: list[Any], optimizers: Mapping[str, Optimizer]) -> Result
 
 def pieces(batch: Batch, result: Result) -> Iterator[tuple[Any, Any, Sequence[str]]]:
     """The output, the target and the names to give a scorer: a whole batch, or each sample without its padding."""
-    if not has_padding(result.target):
+    if not holds_padding(result.output, result.target, batch.data):
         yield result.output, result.target, batch.names
         return
-    for name, (output, target) in zip(batch.names, unpadded(result.output, result.target, batch.data), strict=False):
+    for name, (output, target) in zip(
+        batch.names, unpadded(result.output, result.target, batch.data, len(batch.names)), strict=False
+    ):
         yield output, target, [name]
 
 
@@ -121,7 +123,8 @@ class Evaluator:
     windows: Windows | None = None
     device: torch.device = torch.device("cpu")
     left_out: Callable[[str, str], bool] | None = None  # given the prefix and a sample's name
-    loss_module: nn.Module | None = None  # which is left as it was, like the model
+    roots: Sequence[Any] = ()  # the user's loss and step function, whose modules are treated like the model
+    undo_all: bool = False  # whether the step function is the one that trains
     optimizers: Mapping[str, Optimizer] = field(default_factory=dict)  # after which a step's phases are named
 
     def results(self, model: Any, loaded: Loaded) -> Iterator[tuple[Batch, Result]]:
@@ -132,9 +135,14 @@ class Evaluator:
             for batch in window:
                 if logged := listening():
                     logged.start_batch(batch)
-                given = self.step_fn(model, batch.data_on(self.device), *carry)
-                if isinstance(given, Iterator):  # a training step with phases
-                    given = _of_phases(list(given), self.optimizers)
+                try:
+                    given = self.step_fn(model, batch.data_on(self.device), *carry)
+                    if isinstance(given, Iterator):  # a training step with phases
+                        given = _of_phases(list(given), self.optimizers)
+                except RuntimeError as error:
+                    if "does not require grad" in str(error):
+                        error.add_note("Validation has no gradients. Pass valid_step=, or use torch.enable_grad().")
+                    raise
                 yield batch, as_result(given)
 
     def score(
@@ -167,7 +175,11 @@ class Evaluator:
         """Score one rank's batches."""
         for scorer in self.scorers:
             scorer.begin(scores, self.prefix)
-        with evaluating(model, self.loss_module), logged, closing(self.source.stream(Cursor(), 1, share)) as stream:
+        with (
+            evaluating(model, *self.roots, undo_all=self.undo_all),
+            logged,
+            closing(self.source.stream(Cursor(), 1, share)) as stream,
+        ):
             for loaded in islice(stream, batches):
                 if self.left_out:
                     loaded = without_names(self.source, loaded, functools.partial(self.left_out, self.prefix))

@@ -5,7 +5,7 @@ __all__ = ['Survey', 'preserved', 'evaluating', 'stock_losses', 'Inventory']
 
 # %% ../../nbs/loop/inventory.ipynb #2d02b0d2
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -16,11 +16,13 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from ..data.structure import CPU
+from ..errors import TrainlabError, format_names
 from .attributes import MOST_ITEMS, Changes, HookChanges
 from .groups import Groups
-from .holders import MODULE_FIELDS, Stepper, find_holders
+from .holders import Stepper, find_holders, own_attributes, storage_of, storages_of
 from .modes import Modes, modes_of, set_modes, switches_do_work, with_modes
 from .snapshots import CONTAINERS, Snapshot, WeightWatch, self_updating, worth_copying
+from .unsaved import Unsaved
 from ..store.state import from_checkpoint, to_checkpoint
 from ..torch_internals import buffer_table, is_persistent, parameter_table, uncompiled
 
@@ -33,17 +35,23 @@ def _small_container(value: Any) -> bool:
     return isinstance(value, CONTAINERS) and (value.size if isinstance(value, np.ndarray) else len(value)) <= MOST_ITEMS
 
 
+def _inside(path: str, container: Any, depth: int = 3) -> Iterator[tuple[str, Any]]:
+    """All that is in a container, and in the containers of a few things that it holds."""
+    for key, value in list(container.items() if isinstance(container, dict) else enumerate(container)):
+        yield f"{path}.{key}", value
+        if depth and isinstance(value, list | tuple | dict) and len(value) <= 500:
+            yield from _inside(f"{path}.{key}", value, depth - 1)
+
+
 class Survey:
-    """Where the state of some `roots` and `optimizers` is just now."""
+    """Where the state of some `roots` and `optimizers` is just now, leaving aside the objects in `but_for`."""
 
     def __init__(
-        self,
-        roots: Mapping[Any, Any],
-        optimizers: Collection[Optimizer] = (),
-        referred: Mapping[str, Any] | None = None,
+        self, roots: Mapping[Any, Any], optimizers: Collection[Optimizer] = (), but_for: Iterable[Any] = ()
     ) -> None:
-        found = find_holders(roots, referred)
-        self.holders = {name: one for name, one in found.items() if not isinstance(one, Stepper)}
+        found = find_holders(roots, but_for)
+        self.holders = {name: one for name, one in found.items() if not isinstance(one, Stepper | Iterator)}
+        self.iterators = [name for name, one in found.items() if isinstance(one, Iterator)]
         self.steppers = {  # those that the user's code steps by itself
             name: one
             for name, one in found.items()
@@ -56,12 +64,14 @@ class Survey:
         self.tables = [*map(vars, settled), *self.buffer_tables, *map(parameter_table, self.modules)]
         self.containers: list[Any] = []
         self.weights: dict[str, Tensor] = {}  # parameters, and tensors that are plain attributes
+        storages = storages_of(self.modules)
         for path, holder in self.holders.items():
-            own = parameter_table(holder).items() if isinstance(holder, nn.Module) else ()
-            for name, value in [*own, *vars(holder).items()]:
-                if _real(value):
-                    self.weights[f"{path}.{name}"] = value
-                elif name not in MODULE_FIELDS and _small_container(value):
+            if isinstance(holder, nn.Module):
+                self.weights |= {f"{path}.{name}": one for name, one in parameter_table(holder).items() if _real(one)}
+            for name, value in _inside(path, own_attributes(holder)):
+                if _real(value) and storage_of(value) not in storages:
+                    self.weights[name] = value
+                elif _small_container(value):
                     self.containers.append(value)
         stepped = [weight for one in optimizers for group in one.param_groups for weight in group["params"]]
         held = {*map(id, self.weights.values())}
@@ -100,9 +110,11 @@ def preserved(*modules: Any, weights: bool = False) -> Iterator[None]:
 
 # %% ../../nbs/loop/inventory.ipynb #79e3f123
 @contextmanager
-def evaluating(*modules: nn.Module | None) -> Iterator[None]:
-    """Run a block in eval mode without gradients, and leave the modules' modes, buffers and weights as they were."""
-    modes, survey = [(one, modes_of(one)) for one in modules if one is not None], Survey(dict(enumerate(modules)))
+def evaluating(*roots: Any, undo_all: bool = False) -> Iterator[None]:
+    """Run a block without gradients, with the modules of `roots` in eval mode, and leave no trace in them."""
+    survey = Survey(dict(enumerate(roots)))
+    inner = {id(child) for module in survey.modules for child in module.children()}
+    modes = [(one, modes_of(one)) for one in survey.modules if id(one) not in inner]
     snapshot = survey.snapshot(survey.weights.values() if switches_do_work(survey.modules) else ())
     buffers = Snapshot(survey.buffer_tables, (), survey.buffers())
     try:
@@ -113,7 +125,7 @@ def evaluating(*modules: nn.Module | None) -> Iterator[None]:
     finally:
         for module, own in modes:
             set_modes(module, own)
-        snapshot.restore(only_tensors=buffers.holds())
+        snapshot.restore(only_tensors=not undo_all and buffers.holds())
 
 # %% ../../nbs/loop/inventory.ipynb #9341cd9c
 def stock_losses(loss: nn.Module) -> dict[str, nn.Module]:
@@ -141,6 +153,8 @@ def _load_weights(module: nn.Module, weights: Mapping[str, Any], strict: bool = 
             ):
                 device = next((one.device for one in module.parameters()), saved.device)
                 buffer_table(inner)[name] = torch.empty_like(saved, device=device)
+    if strict and (odd := module.state_dict().keys() ^ weights.keys()):
+        raise TrainlabError(f"Training changed the model's parts, and it now differs in {format_names(sorted(odd))}.")
     module.load_state_dict(from_checkpoint(weights), strict=strict)
 
 
@@ -148,7 +162,7 @@ _THOROUGH_STEPS = frozenset([1, 2, *(8**power for power in range(1, 12))])
 
 # %% ../../nbs/loop/inventory.ipynb #aaa112fe
 class Inventory:
-    """The state of a model, its loss and its optimizers, of a `step_fn`, of `datasets`, and of what is `referred` to.
+    """The state of a model, its loss and its optimizers, of a `step_fn`, of the user's `plugins`, and of `datasets`.
 
     It follows changes from `open` until `close`.
     """
@@ -159,33 +173,45 @@ class Inventory:
         optimizers: Mapping[str, Optimizer],
         loss: Any = None,
         step_fn: Any = None,
-        referred: Mapping[str, Any] | None = None,
+        plugins: Mapping[str, Any] | None = None,
         datasets: Mapping[str, Any] | None = None,
         device: torch.device = CPU,
     ) -> None:
         self.model, self.optimizers, self.device = uncompiled(model), optimizers, device
         self.loss_module = loss if isinstance(loss, nn.Module) else None
-        self._roots, self._referred = {"model": self.model, "loss": loss, "train_step": step_fn}, referred
-        self._datasets = datasets or {}
-        self.modes = Modes(self.model, optimizers.values())
+        self._roots = {"model": self.model, "loss": loss, "train_step": step_fn}
+        self._plugins, self._datasets = plugins or {}, datasets or {}
+        self.modes, self.unsaved = Modes(self.model, optimizers.values()), Unsaved()
         self.is_open = False
         self._look_again()
         self.groups: dict[str, Groups] = {}
         self.changes, self.data_changes = Changes({}), HookChanges({})
 
-    def _new_survey(self) -> Survey:
-        return Survey(self._roots, self.optimizers.values(), self._referred)
+    def _take_surveys(self) -> None:
+        """One of all that a step can change, and one of that together with what only plugins can."""
+        theirs: dict[str, Any] = {}
+        for name, plugin in self._plugins.items():
+            hooks = {key: getattr(plugin, key) for key in dir(plugin) if key.startswith("on_")}
+            theirs |= {f"{name}.{key}": one for key, one in (vars(plugin) | hooks).items()}
+        aside = [*self._plugins.values(), *self._datasets.values()]
+        self._survey = self._whole = Survey(self._roots, self.optimizers.values(), aside)
+        if theirs:
+            self._whole = Survey(self._roots | theirs, self.optimizers.values(), aside)
 
     def _look_again(self) -> None:
-        self._survey, self._watch, self._steps = self._new_survey(), WeightWatch(), 0
+        self._take_surveys()
+        self._watch, self._steps, self._hooked = WeightWatch(), 0, False
 
     def open(self) -> None:
         """Enter train mode, and take everything as it then is for the start."""
-        if self.is_open:
-            return
-        self.modes.enter()
+        if not self.is_open:
+            self.modes.enter()
+            self._follow_changes()
+            self.is_open = True
+
+    def _follow_changes(self) -> None:
         self._look_again()
-        self.is_open, holders = True, self._survey.holders
+        holders = self._whole.holders
         modules = {path: holder for path, holder in holders.items() if isinstance(holder, nn.Module)}
         named = {
             f"{path}.{name}": one
@@ -193,8 +219,21 @@ class Inventory:
             for name, one in module.named_parameters(recurse=False)
         }
         self.groups = {name: Groups(optimizer, named) for name, optimizer in self.optimizers.items()}
-        self.changes = Changes(holders, self._in_state_dicts, self.device)
-        self.data_changes = HookChanges(Survey(self._datasets).holders)
+        optimizers = {f"optimizer {name}": one for name, one in self.optimizers.items()}
+        self.changes = Changes({**holders, **optimizers, **self._plugins}, self._in_state_dicts, self.device)
+        objects = {name: one for name, one in self._datasets.items() if hasattr(one, "__dict__")}
+        self.data_changes = HookChanges(Survey(objects).holders | objects)
+
+    @contextmanager
+    def users_hook(self, after_each_step: bool) -> Iterator[None]:
+        """Run a hook of the user's, and follow what it does. One that comes `after_each_step` gets a quicker look."""
+        self.data_changes.before_hook()
+        with (
+            nullcontext() if after_each_step else self.unsaved.watching({**self._datasets, **self.data_changes.holders})
+        ):
+            yield
+        self.data_changes.after_hook()
+        self._hooked |= not after_each_step
 
     def remember(self) -> None:
         """Note how training has left everything, so that the user's later changes can be told from its own."""
@@ -226,14 +265,15 @@ class Inventory:
         """Get ready for an attempt at a step, and give what undoes it."""
         self.modes.keep_training()
         self._steps += 1
-        if self._watch.look(thoroughly := self._steps in _THOROUGH_STEPS):
+        thoroughly, self._hooked = self._steps in _THOROUGH_STEPS or self._hooked, False
+        if self._watch.look(thoroughly):
             self._survey.choose_copies()
         if thoroughly:
-            self._survey = self._new_survey()
+            self._take_surveys()
             weights = self._survey.weights if self._steps == 1 else self._survey.untrained
             copied = {*map(id, self._survey.copied)}
             self._watch.watch({name: one for name, one in weights.items() if id(one) not in copied})
-        return self.snapshot()
+        return self._survey.snapshot((), self._survey.steppers.values())
 
     def before_commit(self, optimizers: Collection[Optimizer]) -> None:
         """Say that some optimizers are about to step. Only in the first step are their own parameters watched."""
@@ -258,11 +298,11 @@ class Inventory:
     @property
     def all_weights(self) -> list[Tensor]:
         """Every parameter, and every tensor that is a plain attribute."""
-        return list(self._survey.weights.values())
+        return list(self._whole.weights.values())
 
     def snapshot(self, weights: Iterable[Tensor] = ()) -> Snapshot:
         """What undoes a forward pass, and any change to some `weights`."""
-        return self._survey.snapshot(weights, self._survey.steppers.values())
+        return self._whole.snapshot(weights, self._whole.steppers.values())
 
     @contextmanager
     def preserved(self, weights: Iterable[Tensor] = ()) -> Iterator[None]:
@@ -293,11 +333,13 @@ class Inventory:
     def trial(self) -> Iterator[None]:
         """Open it for a block that may train, and then put everything back as it was, the optimizers too."""
         optimizers = to_checkpoint([optimizer.state_dict() for optimizer in self.optimizers.values()])
+        attributes = Snapshot(map(vars, self.optimizers.values()), (), ())
         try:
             with self.preserved(self.all_weights):
                 self.open()
                 yield
         finally:
+            attributes.restore()
             for optimizer, state in zip(self.optimizers.values(), optimizers, strict=True):
                 optimizer.load_state_dict(from_checkpoint(state))
 
@@ -305,11 +347,18 @@ class Inventory:
     def borrowing(self, state: Mapping[str, Any]) -> Iterator[None]:
         """Run a block with the state that `weights` once gave."""
         flags = [(weight, weight.requires_grad) for weight in self.all_weights]
+        attributes = Snapshot(map(vars, [*self.optimizers.values(), *self._plugins.values()]), (), ())
         try:
             with self.preserved(self.all_weights):
+                if not self.is_open:
+                    if not self.model.training:  # which is how checkpoints hold the weights
+                        self.model.train()
+                    self._follow_changes()
+                    self.changes.resuming(state.get("attributes", []))
                 self.load_weights(state)
                 yield
         finally:
+            attributes.restore()
             for weight, flag in flags:
                 weight.requires_grad_(flag)
 
@@ -323,13 +372,14 @@ class Inventory:
             "loss": _learned_by(self.loss_module),
             "attributes": self.changes.state_dict(),
             "groups": {name: groups.state_dict() for name, groups in self.groups.items()},
-            "steppers": {name: one.state_dict() for name, one in self._survey.steppers.items()},
+            "steppers": {name: one.state_dict() for name, one in self._whole.steppers.items()},
         }
 
     def state_dict(self) -> dict[str, Any]:
         """Everything."""
         if self._watch.look(thoroughly=True):
             self._survey.choose_copies()
+        self.unsaved.check_wiring(self.changes.holders)
         optimizers = {name: optimizer.state_dict() for name, optimizer in self.optimizers.items()}
         return self.weights() | {"optimizers": optimizers, "datasets": self.data_changes.state_dict()}
 
@@ -342,8 +392,9 @@ class Inventory:
         if "attributes" in state:
             self.changes.load_state_dict(state["attributes"])
         for name, own in state.get("groups", {}).items():
-            self.groups[name].load_loose(own)
-        for name, stepper in self._survey.steppers.items():
+            if name in self.groups:
+                self.groups[name].load_loose(own)
+        for name, stepper in self._whole.steppers.items():
             if name in state.get("steppers", {}):
                 stepper.load_state_dict(from_checkpoint(state["steppers"][name]))
 
@@ -362,11 +413,12 @@ class Inventory:
         edits = self.changes.resuming(state.get("attributes", [])) | self.data_changes.resuming(
             state.get("datasets", [])
         )
-        with self.changes.as_at_start(), self.data_changes.as_at_start():
+        with self.changes.as_at_start(), self.data_changes.as_at_start(object):
             yield edits
 
     def after_start(self, state: Mapping[str, Any] | None) -> None:
         """Say that the `on_start` hooks have been called, on a run that is new or was resumed from `state`."""
+        self.unsaved.start(self.changes.holders, self._survey.iterators)
         for changes, key in [(self.changes, "attributes"), (self.data_changes, "datasets")]:
             if state is None:
                 changes.note_start()

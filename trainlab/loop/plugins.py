@@ -229,16 +229,15 @@ class TrainState:
             seed_at(self.seed, hook, self.step, device=self.device)
         for name, method in self._hooks[hook]:
             if name in self._users:
-                self._call_users_hook(name, method, arguments)
+                self._call_users_hook(name, hook, method, arguments)
             else:
                 method(self, *arguments)
             self.timer.lap(name)
 
-    def _call_users_hook(self, name: str, method: Callable[..., None], arguments: tuple[Any, ...]) -> None:
+    def _call_users_hook(self, name: str, hook: str, method: Callable[..., None], arguments: tuple[Any, ...]) -> None:
         inventory, was_training = self.inventory, self.inventory.is_open and self.model.training
-        inventory.data_changes.before_hook()
-        method(self, *arguments)
-        inventory.data_changes.after_hook()
+        with inventory.users_hook(after_each_step=hook == "on_step"):
+            method(self, *arguments)
         if was_training and not self.model.training:
             warnings.warn(
                 f"{name} left the whole model in eval mode, and it was put back for training. To train parts of it in "

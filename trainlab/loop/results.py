@@ -7,7 +7,7 @@ __all__ = ['Result', 'as_result', 'optional_targets', 'Supervised']
 import functools
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -121,7 +121,10 @@ class Supervised:
     """The step function for a model and a loss function. With no such function, the model may take the target."""
 
     def __init__(self, loss_fn: Callable[..., Any] | None, keys: Keys) -> None:
-        self.loss_fn, self.keys = None if loss_fn is None else per_sample(loss_fn), keys
+        self.loss_fn, self.keys = (
+            None if loss_fn is None else per_sample(loss_fn),
+            replace(keys, needs_target=loss_fn is not None),
+        )
         known = keys.parameters if loss_fn is None else {}
         self._loss_parameters = parameters_of(getattr(loss_fn, "loss_fn", loss_fn))
         self._is_ctc = isinstance(getattr(loss_fn, "loss_fn", loss_fn), nn.CTCLoss)

@@ -12,16 +12,17 @@ import warnings
 from collections import deque
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 
-from ..data.structure import CPU, detached, leaves_of, named_fields, select_rows, to_device, with_fields
+from ..data.structure import CPU, concatenated, detached, leaves_of, select_rows, to_device, unsound_rows
 from ..errors import TrainlabError, TrainlabWarning
 from ..loop.evaluation import pieces
 from ..loop.plugins import Plugin, TrainState
-from ..loop.scores import Scores
+from ..loop.scores import Problem, Scores
 from ..loop.step import Step
 from ..loop.triggers import Every, Interval
 from .base import Metric, Score
@@ -74,17 +75,13 @@ def _named(given: Any, name: str) -> dict[str, np.ndarray]:
     return {key: _array(value) for key, value in (given if isinstance(given, Mapping) else {name: given}).items()}
 
 
-def _concatenated(parts: Sequence[Any]) -> Any:
-    """Batches as one. Raises if they do not fit together."""
-    first = parts[0]
-    if isinstance(first, torch.Tensor):
-        return torch.cat([*parts])
-    if (fields := named_fields(first)) is not None:
-        each = [named_fields(part) or {} for part in parts]
-        return with_fields(first, {key: _concatenated([own[key] for own in each]) for key in fields})
-    if isinstance(first, tuple) and not all(isinstance(one, str) for one in first):
-        return tuple(map(_concatenated, zip(*parts, strict=True)))
-    return None if first is None else [one for part in parts for one in part]
+def _end_to_end(outputs: Sequence[Any], targets: Sequence[Any]) -> tuple[Any, Any]:
+    """Sequences of labels, each a batch of one, as one long sequence. Raises for anything else."""
+    lengths = [target.shape[1] for target in targets]
+    axis = next(axis for axis in (1, -1) if [output.shape[axis] for output in outputs] == lengths)
+    if targets[0].is_floating_point():
+        raise TypeError("These are recordings, and their mean is what is meant.")
+    return torch.cat([*outputs], axis), torch.cat([*targets], 1)
 
 
 class _FunctionScorer(_Scorer):
@@ -129,17 +126,25 @@ class _FunctionScorer(_Scorer):
             return
         outputs, targets, names = zip(*self.kept, strict=True)
         samples = [name for own in names for name in own]
-        try:
-            output, target = to_device((_concatenated(outputs), _concatenated(targets)), self.device)
-        except (RuntimeError, TypeError, ValueError):
+        if (whole := self._as_one(outputs, targets, [*map(len, names)])) is None:
             one_by_one = len(samples) == len(names)  # as with whole recordings, whose mean is what is meant
             self._score_kept_batches(None if one_by_one else "its batches differ in shape")
             return
-        try:
-            found = _named(self.metric(output, target), self.name)
-        except Exception:
-            found = {self.name: np.array(math.nan)}
-        if any(value.ndim == 0 and not np.isfinite(value) for value in found.values()):
+        output, target = to_device(whole, self.device)
+        found = self._of_whole(output, target)
+        if found is None and 0 < len(unsound := unsound_rows({"output": output, "target": target}, len(samples))) < len(
+            samples
+        ):
+            rest = [row for row in range(len(samples)) if row not in unsound]
+            output, target = (select_rows([part], rest, len(samples))[0] for part in (output, target))
+            if found := self._of_whole(output, target):
+                self.scores.problems += [
+                    Problem(f"{self.prefix}/{name}", samples[row], "it is nan")
+                    for name in found
+                    for row in sorted(unsound)
+                ]
+                samples = [samples[row] for row in rest]
+        if found is None:
             self._score_kept_batches(None)  # which names the samples at fault
             return
         for name, value in found.items():
@@ -150,6 +155,22 @@ class _FunctionScorer(_Scorer):
                 if value.ndim == 1:
                     self.scores[f"{self.prefix}/{name}"] = float(value.mean())
         self.kept = []
+
+    @staticmethod
+    def _as_one(outputs: Sequence[Any], targets: Sequence[Any], sizes: Sequence[int]) -> tuple[Any, Any] | None:
+        with suppress(RuntimeError, TypeError, ValueError):
+            return concatenated(outputs, sizes), concatenated(targets, sizes)
+        with suppress(RuntimeError, TypeError, AttributeError, IndexError, StopIteration):
+            return _end_to_end(outputs, targets) if set(sizes) == {1} else None
+        return None
+
+    def _of_whole(self, output: Any, target: Any) -> dict[str, np.ndarray] | None:
+        """The values for the whole set, or None if the metric raises or is not finite."""
+        try:
+            found = _named(self.metric(output, target), self.name)
+        except Exception:
+            return None
+        return None if any(value.ndim == 0 and not np.isfinite(value) for value in found.values()) else found
 
     def _score_kept_batches(self, why: str | None) -> None:
         if why:
@@ -173,7 +194,11 @@ class _FunctionScorer(_Scorer):
             self._failed(error, output, target, samples)
             return
         for name, values in found.items():
-            self._add(name, values, samples)
+            if values.ndim > 1 and len(values) != len(samples):
+                reason = "it gives a matrix, which cannot be had from batches. Use a torchmetrics object"
+                self._failed(TrainlabError(reason), None, None, samples)
+            else:
+                self._add(name, values, samples)
 
     def _failed(self, error: Exception, output: Any, target: Any, samples: Sequence[str]) -> None:
         if len(samples) > 1 and all(

@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['Checkpoint', 'checkpoints_in', 'DamagedCheckpoint', 'write_checkpoint', 'read_checkpoint', 'Keep', 'weights_in',
-           'shape_difference', 'shapes', 'load_into']
+           'shape_difference', 'shapes', 'require_fit', 'load_into']
 
 # %% ../../nbs/store/checkpoints.ipynb #032c76b8
 import math
@@ -117,8 +117,8 @@ def shapes(weights: Mapping[str, Any]) -> dict[str, list[int]]:
     return {name: list(getattr(value, "shape", ())) for name, value in weights.items()}
 
 
-def load_into(model: Any, weights: Mapping[str, Any], origin: str) -> None:
-    """Load `weights` into a model that they fit exactly, or say how they do not and leave it alone."""
+def require_fit(model: Any, weights: Mapping[str, Any], origin: str) -> Any:
+    """Say how `weights` do not fit a model exactly, or else give the module that they are for."""
     from torch.nn.parameter import is_lazy
 
     from trainlab.torch_internals import uncompiled
@@ -127,6 +127,12 @@ def load_into(model: Any, weights: Mapping[str, Any], origin: str) -> None:
     own = {name: weights.get(name) if is_lazy(value) else value for name, value in model.state_dict().items()}
     if difference := shape_difference(shapes(weights), shapes(own)):
         raise TrainlabError(f"The weights of {origin} do not fit this model: {difference}.")
+    return model
+
+
+def load_into(model: Any, weights: Mapping[str, Any], origin: str) -> None:
+    """Load `weights` into a model that they fit exactly, or say how they do not and leave it alone."""
+    model = require_fit(model, weights, origin)
     modes = [(module, module.training) for module in model.modules()]
     if not model.training:  # which is how checkpoints hold them: LoRA's weights, for one, are merged in eval mode
         model.train()

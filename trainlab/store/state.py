@@ -15,7 +15,7 @@ from ..errors import TrainlabError
 
 # %% ../../nbs/store/state.ipynb #de03ce95
 _TAG = "__trainlab__"
-_PLAIN = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device, torch.Size)
+_PLAIN = (bool, int, float, complex, str, bytes, bytearray, type(None), torch.dtype, torch.device, torch.Size)
 
 
 def to_checkpoint(state: Any, where: str = "state", _copies: dict[Any, torch.Tensor] | None = None) -> Any:

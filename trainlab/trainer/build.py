@@ -4,6 +4,7 @@
 __all__ = ['eval_sets', 'Components']
 
 # %% ../../nbs/trainer/build.ipynb #e532182b
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -34,7 +35,7 @@ from ..loop.distributed import SINGLE_PROCESS, Distributed, launched
 from ..loop.evaluation import Evaluator
 from ..loop.goals import Goal, Monitor
 from ..loop.inventory import Inventory
-from ..loop.plugins import HOOKS, Plugin, TrainState
+from ..loop.plugins import Plugin, TrainState
 from ..loop.precision import LossScale, mixed
 from ..loop.recording import Recorder, SampleRecorder
 from ..loop.results import Supervised, optional_targets
@@ -170,11 +171,10 @@ class Components:
                 subset=one.subset or (config.valid_subset if role == "valid" else None),
             )
             scorers = scorers_for(config.metrics if one.metrics is None else one.metrics)
-            step = self._mixed(one.step or step_fn)
+            step, roots = one.step or step_fn, [config.loss_fn, one.step or config.valid_step or own]
+            evaluator = Evaluator(prefix, source, self._mixed(step), scorers, config.windows, self.device)
             found.append(
-                Evaluator(
-                    prefix, source, step, scorers, config.windows, self.device, None, self.loss_module, self.optimizers
-                )
+                replace(evaluator, roots=roots, undo_all=step is config.train_step, optimizers=self.optimizers)
             )
         return found
 
@@ -228,17 +228,16 @@ class Components:
 
     def inventory(self) -> Inventory:
         """A new inventory of all that may hold state: the model, the loss, the step function, plugins and datasets."""
-        config, referred = self.config, dict[str, Any]()
-        for name, plugin in _by_name(self.plugins).items():
-            if not type(plugin).__module__.startswith("trainlab."):
-                referred |= {f"{name}.{key}": one for key, one in vars(plugin).items()}
-                referred |= {f"{name}.{hook}": getattr(plugin, hook) for hook in HOOKS}
-        datasets = {}
+        config, datasets = self.config, {}
+        named = _by_name(self.plugins)
+        plugins = {name: one for name, one in named.items() if not type(one).__module__.startswith("trainlab.")}
         for role, dataset in self.datasets().items():
             for number, inner in enumerate(datasets_in(dataset)):
                 datasets[f"{role}.{number}" if number else role] = inner
+        if self.source and not inspect.isroutine(self.source.collate_fn):
+            datasets["collate_fn"] = self.source.collate_fn
         return Inventory(
-            config.model, self.optimizers, config.loss_fn, config.train_step, referred, datasets, self.device
+            config.model, self.optimizers, config.loss_fn, config.train_step, plugins, datasets, self.device
         )
 
     def batches(self, dist: Distributed = SINGLE_PROCESS, share: Share | None = None) -> DistributedBatches:

@@ -12,8 +12,9 @@ from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
 from torch import nn
+from torch.optim import Optimizer
 
-from ..loop.holders import Stepper, is_users
+from ..loop.holders import Stepper, is_users, own_attributes
 
 # %% ../../nbs/trainer/copying.ipynb #4f132f21
 def _global_names(code: CodeType) -> Iterator[str]:
@@ -93,6 +94,9 @@ def copied(things: Mapping[str, Any], copies: dict[int, Any]) -> dict[str, Any]:
     """Deep copies of `things`, whose code refers to the copies and not to the originals."""
     given = set(copies)
     own = copy.deepcopy(dict(things), copies)
+    for original in list(copies.get(id(copies), ())):  # deepcopy's list of all that it has copied
+        if isinstance(original, Optimizer):  # whose copy lacks the attributes of a subclass
+            vars(copies[id(original)]).update(copy.deepcopy(own_attributes(original), copies))
     for key, thing in list(copies.items()):
         if key not in given and key != id(copies):
             rebind_object(thing, copies)

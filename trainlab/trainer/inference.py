@@ -4,6 +4,7 @@
 __all__ = ['score', 'predict', 'borrowed_weights', 'record_test']
 
 # %% ../../nbs/trainer/inference.ipynb #7f6ac144
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 from typing import Any
@@ -16,18 +17,18 @@ from ..data.batches import joined
 from ..data.order import Cursor
 from ..data.padding import has_padding
 from ..data.structure import leaves_of, to_device
-from ..errors import TrainlabError
+from ..errors import TrainlabError, TrainlabWarning
 from ..loop.evaluation import Evaluator
-from ..loop.inventory import evaluating, preserved
+from ..loop.inventory import evaluating
 from ..loop.results import Result
 from ..loop.scores import Scores
 from ..store import queries
-from ..store.checkpoints import Checkpoint, load_into
+from ..store.checkpoints import Checkpoint, read_checkpoint, require_fit
 from ..store.folder import RunFolder
 from ..store.history import Position
 from ..store.writer import RunWriter
 from .build import Components
-from .starting import materialise
+from .starting import about_padding, materialise
 
 # %% ../../nbs/trainer/inference.ipynb #4e355a67
 def score(components: Components, role: str, dataset: Any, weights: AbstractContextManager[Any]) -> Scores:
@@ -38,6 +39,8 @@ def score(components: Components, role: str, dataset: Any, weights: AbstractCont
     with weights:
         own = role == "valid" and given is config.valid
         for evaluator in components.validators if own else components.evaluators(given, role):
+            if said := about_padding(components, evaluator.source, evaluator.step_fn):
+                warnings.warn(said, TrainlabWarning, stacklevel=3)
             evaluator.score(config.model, scores)
     return scores
 
@@ -49,7 +52,7 @@ def predict(components: Components, dataset: Any, batch_size: int | None = None)
         args, kwargs, _ = components.keys.split(batch)
         return Result(output=model(*args, **kwargs))
 
-    model, outputs = components.config.model, []
+    model, outputs, sizes = components.config.model, [], []
     source = components.evaluators(EvalSet(dataset, batch_size, metrics=()), "predict")[0].source
     evaluator = Evaluator("predict", source, forward, device=components.device)
     with evaluating(model), closing(source.stream(Cursor(), epochs=1)) as stream:
@@ -60,18 +63,19 @@ def predict(components: Components, dataset: Any, batch_size: int | None = None)
             if any(map(has_padding, leaves_of([batch.data for batch in loaded.batches]))):
                 parts = [source.load(loaded.request, [[row]]) for row in range(len(loaded.request.parts[0]))]
             for part in parts:
-                outputs += [
-                    to_device(result.output, torch.device("cpu")) for _, result in evaluator.results(model, part)
-                ]
-    return joined(outputs)
+                for batch, result in evaluator.results(model, part):
+                    outputs.append(to_device(result.output, torch.device("cpu")))
+                    sizes.append(len(batch.indexes))
+    return joined(outputs, sizes)
 
 # %% ../../nbs/trainer/inference.ipynb #a7468827
 @contextmanager
 def borrowed_weights(components: Components, folder: RunFolder, checkpoint: str | int) -> Iterator[None]:
-    """Run a block with a checkpoint's weights in the model."""
+    """Run a block with the model and the loss as they were validated at a checkpoint."""
     materialise(components)
-    with preserved(model := components.config.model, weights=True):
-        load_into(model, folder.weights(checkpoint)[1], str(folder.path))
+    at, weights = folder.weights(checkpoint)
+    require_fit(components.config.model, weights, str(folder.path))
+    with components.inventory().borrowing(read_checkpoint(folder.file(at)) | {"model": weights}):
         yield
 
 

@@ -37,7 +37,7 @@ from .build import Components
 from .checkpointer import SaveBest, choose_folder
 from .engine import Engine
 from .seeding import choose_seed
-from .starting import rehearse
+from .starting import about_padding, rehearse
 
 # %% ../../nbs/trainer/launch.ipynb #839745f4
 _engines: weakref.WeakKeyDictionary[Engine, Path] = weakref.WeakKeyDictionary()
@@ -146,6 +146,7 @@ def _warn_of_surprises(engine: Engine) -> None:
             for one in given
             if not isinstance(one, ReduceLROnPlateau)
         ]
+    notes.append(about_padding(components, engine.batches.source, components.step_fn))
     for validator in components.validators:
         inherited = not config.valid_collate_fn and validator.source.collate_fn is engine.batches.source.collate_fn
         if inherited and collates_at_random(validator.source):

@@ -18,6 +18,7 @@ from ..errors import TrainlabError
 from ..loop.distributed import launched
 from ..loop.goals import Goal
 from ..loop.groups import given_groups
+from ..loop.holders import arguments_of, is_users
 from ..loop.inventory import stock_losses
 from ..store.checkpoints import shape_difference, shapes
 from ..store.options import flat
@@ -89,12 +90,20 @@ def declare(components: Components, hyperparameters: Hyperparameters, goal: Goal
         ],
         "data": {role: fingerprint(source) for role, source in datasets.items() if source},
         "goal": asdict(goal),
+        "arguments": redacted(_arguments(model, components.loss_module)),
         "options": own | hyperparameters.asked | {f"config.{key}": value for key, value in theirs.items()},
         "source": {
             "model": _commented(_without_addresses(model)) + source_of(model.modules()),
             "loss": _commented(_loss_in_words(components)) + source_of(filter(None, loss)),
         },
     }
+
+
+def _arguments(model: nn.Module, loss: nn.Module | None) -> dict[str, Any]:
+    """What the user's own modules were built with, as far as their attributes show."""
+    modules = [*model.named_modules(prefix="model"), *(loss.named_modules(prefix="loss") if loss else ())]
+    own = [(path, module) for path, module in modules if is_users(type(module).__module__)]
+    return {f"{path}.{name}": value for path, module in own for name, value in arguments_of(module).items()}
 
 
 def _without_addresses(model: nn.Module) -> str:
@@ -189,6 +198,8 @@ def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, tupl
     found |= {
         name: (old.get(name), new.get(name)) for name in sorted(old.keys() ^ new.keys()) if name.startswith("config.")
     }
+    was, built = before.get("arguments", {}), now.get("arguments", {})
+    found |= {name: (was[name], value) for name, value in built.items() if repr(was.get(name, value)) != repr(value)}
     for part, source in now["source"].items():
         lines = list(difflib.unified_diff(before["source"][part].splitlines(), source.splitlines(), n=0))[2:]
         if lines:

@@ -17,13 +17,17 @@ from ..errors import TrainlabError
 from ..store.folder import RunFolder
 
 # %% ../../nbs/trainer/seeding.ipynb #cbebeac9
+_AT_IMPORT = torch.initial_seed()  # which may be the one that torch drew for itself
+
+
 def users_seed(train: Any) -> int | None:
     """The seed that the user has given to torch or to the loader `train`, or one made of both."""
-    seeds = [generator.initial_seed() for generator in generators_of(train)]
-    if not is_derived(torch.initial_seed()):
-        seeds.insert(0, torch.initial_seed())
-    given = list(dict.fromkeys(seed for seed in seeds if seed < 2**44))
-    return zlib.crc32(repr(given).encode()) if len(given) > 1 else next(iter(given), None)
+    unseeded, seed = torch.Generator().initial_seed(), torch.initial_seed()
+    seeds = [one.initial_seed() for one in generators_of(train) if one.initial_seed() != unseeded]
+    if not is_derived(seed) and seed != unseeded and (min(seed, 2**64 - seed) < 2**44 or seed != _AT_IMPORT):
+        seeds.insert(0, seed)
+    given = list(dict.fromkeys(seeds))
+    return zlib.crc32(repr(given).encode()) if len(given) > 1 or sum(given) >= 2**44 else next(iter(given), None)
 
 
 def choose_seed(config: TrainerConfig, users: int | None) -> int:
