@@ -212,6 +212,13 @@ class TrainerConfig:
     exclude: Any = _data(
         None, "Names of samples to leave out, or a file that lists them.", record=_names_checksum, recipes=Maybe(str)
     )
+    outage_minutes: float = _data(
+        10.0,
+        "How long to wait when files that read well before stop reading. Training then saves and stops.",
+        _FREE,
+        check=_must_be("a number, 0 or more", lambda value: isinstance(value, int | float) and value >= 0),
+        recipes=True,
+    )
 
     seed: int | None = _step(
         None,

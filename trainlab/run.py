@@ -194,8 +194,15 @@ class Run:
         return self.own_trainer().past_batches(self, step)
 
     def sample(self, name: str) -> Any:
-        """The dataset's item for the sample called `name`."""
-        return self.own_trainer().sample_named(self, str(name))
+        """The dataset's item for the sample called `name`, or without the dataset, the kept one of a flagged sample."""
+        from trainlab.hunt.evidence import kept_clip
+
+        try:
+            return self.own_trainer().sample_named(self, str(name))
+        except (TrainlabError, OSError):
+            if (item := kept_clip(self.folder, str(name))) is None:
+                raise
+            return item
 
     def checkpoint_before(self, step: int) -> int:
         """The step of the last checkpoint before `step`."""
@@ -229,16 +236,17 @@ class Run:
 
     def suspects(self, *, checks: bool = True, progress: bool = False) -> pd.DataFrame:
         """Every sample, worst first: sample, score, flagged, reasons. Without `checks`, by training dynamics alone."""
-        from trainlab.hunt.suspects import rank_suspects
+        from trainlab.hunt.suspects import notes_in, rank_suspects
 
+        datasets, cause = None, ""
         try:
             datasets = self.datasets() if self.trainer or self.folder.about().get("recipe") else None
         except TrainlabError as error:
-            warnings.warn(
-                f"The data is not at hand, so only its losses are ranked. {error}", TrainlabWarning, stacklevel=2
-            )
-            datasets = None
-        return rank_suspects(self.folder, datasets, checks=checks, progress=progress)
+            cause = f" {error}"
+        table = rank_suspects(self.folder, datasets, checks=checks, progress=progress)
+        for note in notes_in(table):
+            warnings.warn(note + cause, TrainlabWarning, stacklevel=2)
+        return table
 
     # Requests to the process that is training
 

@@ -1,4 +1,5 @@
 from .batches import collate as collate
+from .crops import note_crop as note_crop
 from .images import IMAGE_SUFFIXES as IMAGE_SUFFIXES
 from .images import open_image as open_image
 from .pairs import held_out as held_out

@@ -19,6 +19,7 @@ from torch.utils.data import Dataset
 from ..audio.io import AudioError, std_scale
 from .augment import Augmentation, _coloured_noise, _random_filter, _replayed, _swell
 from .clips import _Clips
+from .crops import note_crop
 from ..errors import TrainlabError
 
 # %% ../../nbs/data/mixing.ipynb #8fba9b1b
@@ -49,7 +50,7 @@ class _Sources:
         size, augment = self.clean.length(index), self.augment
         if augment is None:
             length = length or size
-            return self.clean.read(index, int(rng.integers(max(size - length, 0) + 1)), length)
+            return self._crop(index, int(rng.integers(max(size - length, 0) + 1)), length)
         speed = (1 + augment.speed) ** rng.uniform(-1, 1)
         if length is None:
             samples, length = self.clean.read(index, 0, size), max(round(size / speed), 1)
@@ -57,10 +58,16 @@ class _Sources:
             taken = self._taken(length, speed)
             overhang = min(taken, size) // 4  # trimmed clips have no pause before or after the speech, and real ones do
             start = rng.integers(-overhang, max(size - taken + overhang, 0) + 1)
-            samples = self.clean.read(index, int(start), taken)
+            samples = self._crop(index, int(start), taken)
         gains = _random_filter(rng, length, augment.filter_db, augment.filter_db * rng.uniform(-0.5, 0.4))
         swell = _swell(rng, length, math.ceil(3.5 * length / self.clean.sample_rate), augment.swell_db)
         return _at_level(_replayed(samples, length, gains) * swell, _rms(samples))
+
+    def _crop(self, index: int, start: int, length: int) -> np.ndarray:
+        size, rate = self.clean.length(index), self.clean.sample_rate
+        if start > 0 or start + length < size:
+            note_crop(max(start, 0) / rate, min(start + length, size) / rate)
+        return self.clean.read(index, start, length)
 
     def draw_noise(self, rng: np.random.Generator, index: int, speaking: int, length: int) -> np.ndarray:
         """Noise with an RMS of 1, from file `index` or made up, to go with the clean file `speaking`."""

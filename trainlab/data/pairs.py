@@ -20,6 +20,7 @@ from torch.utils.data import Dataset
 
 from ..audio.files import pair_folders
 from ..audio.io import AudioError, AudioInfo, audio_info, read_audio, std_scale
+from .crops import note_crop
 from ..errors import TrainlabError, TrainlabWarning, unknown_name
 
 # %% ../../nbs/data/pairs.ipynb #6fe09636
@@ -66,6 +67,8 @@ def read_pair(
         spare = min(_length(info, sample_rate) for info in infos) - length
         start = int(torch.randint(max(spare, 0) + 1, (), device="cpu"))
         rates = [info.sample_rate for info in infos]
+        if spare > 0:
+            note_crop(start / sample_rate, (start + length) / sample_rate)
         sides = [_read_crop(*file, sample_rate, start, length) for file in zip(paths, rates, strict=True)]
     for path, side in zip(paths, sides, strict=True):
         if not len(side):

@@ -5,6 +5,7 @@ __all__ = ['Source', 'indexed', 'datasets_in', 'make_source', 'without_names', '
            'data_difference', 'caveat']
 
 # %% ../../nbs/data/sources.ipynb #8cf725e4
+import functools
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -70,6 +71,7 @@ def make_source(
     subset: int | None = None,
     pinned: bool = False,
     count: Callable[[Any], int] | None = None,
+    by_position: bool = False,
 ) -> Source:
     """A source of batches for `data`, which messages call `role`."""
     ready = isinstance(data, DataLoader)
@@ -85,13 +87,12 @@ def make_source(
             f"sample_weights, lengths and subset need a dataset that can be indexed, and {role} is "
             + ("a DataLoader. Pass its dataset instead." if ready else "a stream.")
         )
+    loader = functools.partial(Loader, seed=seed, by_position=by_position)
     if type(data) is DataLoader and indexed(dataset) and data.batch_sampler is not None:
         with suppress(NotIndexes):  # and then it is read as a stream
             sampled = SamplerOrder(data.batch_sampler, accumulate=accumulate, seed=seed, loader=data)
             own = None if data.collate_fn is default_collate else data.collate_fn
-            return Loader(
-                dataset, sampled, collate_fn=own, seed=seed, workers=data.num_workers, like=data, pinned=pinned
-            )
+            return loader(dataset, sampled, collate_fn=own, workers=data.num_workers, like=data, pinned=pinned)
     if ready or _in_batches(data):
         return Stream(data, None, accumulate=accumulate, seed=seed, count=count)
     if not indexed(dataset):
@@ -109,8 +110,8 @@ def make_source(
     if subset is not None and subset < len(data):
         chosen = np.sort(generator_at(seed, "subset").permutation(len(data))[:subset]).tolist()
         batches = [chosen[at : at + batch_size] for at in range(0, subset, batch_size)]
-        return Loader(data, SamplerOrder(batches), collate_fn=collate_fn, seed=seed, workers=workers)
-    return Loader(data, order, collate_fn=collate_fn, seed=seed, workers=workers, pinned=pinned)
+        return loader(data, SamplerOrder(batches), collate_fn=collate_fn, workers=workers)
+    return loader(data, order, collate_fn=collate_fn, workers=workers, pinned=pinned)
 
 # %% ../../nbs/data/sources.ipynb #f65468e8
 def without_names(source: Source, loaded: Loaded, left_out: Callable[[str], bool]) -> Loaded:

@@ -7,7 +7,6 @@ __all__ = ['Deferred', 'DeferringStream', 'Stream']
 import copy
 import functools
 import itertools
-import traceback
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,9 +16,11 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, default_convert
 
 from .batches import Batch, Failure, Loaded, sample_name
-from .loading import collated, seed_collate, tell_epoch, torch_threads
+from .crops import Crop, with_crop
+from .loading import seed_collate, tell_epoch, torch_threads
 from .order import Cursor, OwnGenerators, Request, generators_of, length_of, samplers_of
 from .padding import settle_axes
+from .rows import Collator
 from .seeds import seed_at
 from .shares import WHOLE, Share
 from .structure import count_samples, leaves_of, select_rows
@@ -111,8 +112,13 @@ class Stream:
             whole, rest = divmod(length, (batch_size or 1) * accumulate)
             self.steps_per_epoch = whole + bool(rest and not drop_last)
         self.count, self.own, self._loader = count, OwnGenerators(generators_of(dataset)), _counting(dataset)
-        self._counts_first_tensor = False
+        self._counts_first_tensor, self._collator = False, Collator(collate_fn)
         self._ragged: Any = None  # the latest batch, which may show a padded tensor's time axis
+
+    @property
+    def repeatable(self) -> bool:
+        """Whether it can be read again from its start, as a generator cannot."""
+        return not isinstance(getattr(self.dataset, "dataset", self.dataset), Iterator)
 
     @property
     def counts_samples(self) -> bool:
@@ -145,21 +151,19 @@ class Stream:
         defers = getattr(type(self.dataset), "__iter__", None) is DeferringStream.__iter__
         return self.dataset.deferred() if defers else iter(self.dataset)
 
-    def _items(self, loaded: Loaded, samples: list[tuple[int, Any]]) -> Iterator[tuple[int, str, Any]]:
-        """The position, name and item of each sample. One that cannot be made goes among `loaded`'s failures."""
+    def _items(self, loaded: Loaded, samples: list[tuple[int, Any]]) -> Iterator[tuple[int, str, Any, Crop | None]]:
+        """The position, name, item and crop of each sample. One that cannot be made becomes a failure of `loaded`."""
         for position, item in samples:
-            name = _name_of(position, item)
+            name, crop = _name_of(position, item), None
             if isinstance(item, Deferred):
                 seed_at(self.seed, "item", loaded.request.epoch, position)
                 try:
                     with torch_threads(1):
-                        item = item.make()
+                        item, crop = with_crop(item.make)
                 except Exception as error:
-                    words = str(error) if isinstance(error, TrainlabError) else f"{type(error).__name__}: {error}"
-                    memory = isinstance(error, MemoryError)
-                    loaded.failures.append(Failure(position, name, words, traceback.format_exc(), memory))
+                    loaded.failures.append(Failure.of(position, name, error))
                     continue
-            yield position, name, item
+            yield position, name, item, crop
 
     def _read(self, epoch: int) -> Iterator[list[Any]]:
         tell_epoch(getattr(self.dataset, "dataset", self.dataset), epoch)
@@ -180,10 +184,10 @@ class Stream:
 
     def some_items(self, count: int = 8) -> list[Any]:
         """Those that load of the first `count` items. There are none if it gives batches, or can be read only once."""
-        if self.batch_size is None or isinstance(self.dataset, Iterator):
+        if self.batch_size is None or not self.repeatable:
             return []
         first = list(enumerate(itertools.islice(self._elements(), count)))
-        return [item for _, _, item in self._items(Loaded(Request(0, 0, [], False), []), first)]
+        return [item for _, _, item, _ in self._items(Loaded(Request(0, 0, [], False), []), first)]
 
     def _read_with_generators(self, epoch: int) -> Iterator[list[Any]]:
         for earlier in range(self.own.latest_known(epoch), epoch):
@@ -206,8 +210,8 @@ class Stream:
         loaded = Loaded(request, [], rows=rows)
         for part, rank, own in share.split(request, rows):
             positions, held, chosen = request.parts[part], request.held[part], list(own)
-            kept, counted = [positions[row] for row in chosen], True
             if self.batch_size is None:
+                kept = [positions[row] for row in chosen]
                 held, counted = held.data, held.counted
                 if share.ranks > 1 and not share.in_turns and {*_first_axes(held)} != {len(positions)}:
                     raise TrainlabError(
@@ -216,16 +220,18 @@ class Stream:
                     )
                 data = held if kept == positions else select_rows(held, chosen, len(positions))
                 names = [own_names[row] for row in chosen] if (own_names := _names_in(held, len(positions))) else []
+                batch = Batch(data, kept, part, names, rank, counted)
             else:
                 if not (made := list(self._items(loaded, [(positions[row], held[row]) for row in chosen]))):
                     continue
-                kept, names, items = map(list, zip(*made, strict=True))
+                kept, names, items, crops = map(list, zip(*made, strict=True))
                 seed_collate(self.seed, request, part, rank)
-                data = collated(self.collate_fn, items, names)
+                noted = {position: crop for position, crop in zip(kept, crops, strict=True) if crop}
+                batch = self._collator.batch(items, Batch(None, kept, part, names, rank, crops=noted))
             if self.collate_fn is not None or self.batch_size is None:
-                settle_axes(data, like=lambda: self._ragged)
-                self._ragged = data
-            loaded.batches.append(Batch(data, kept, part, names, rank, counted))
+                settle_axes(batch.data, like=lambda: self._ragged)
+                self._ragged = batch.data
+            loaded.batches.append(batch)
         return loaded
 
     def stream(self, cursor: Cursor, epochs: int | None = None, share: Share = WHOLE) -> Generator[Loaded, None, None]:

@@ -2,8 +2,8 @@
 
 # %% auto #0
 __all__ = ['PADDING', 'CPU', 'named_fields', 'with_fields', 'map_leaves', 'leaves_of', 'pinned', 'to_device', 'detached',
-           'cloned', 'copied_items', 'tensors_in', 'count_samples', 'select_rows', 'concatenated', 'shared_axis',
-           'unsound_rows']
+           'cloned', 'copied_items', 'tensors_in', 'count_samples', 'is_ragged', 'select_rows', 'concatenated',
+           'shared_axis', 'unsound_rows']
 
 # %% ../../nbs/data/structure.ipynb #a6c39622
 import copy
@@ -170,7 +170,7 @@ def _sample_axis(data: Any, size: int) -> int | None:
     return list(data.shape[:2]).index(size) if _is_array(data) and size in data.shape[:2] else None
 
 
-def _is_ragged(data: Any, size: int, top: bool) -> bool:
+def is_ragged(data: Any, size: int, top: bool) -> bool:
     """Whether `data` is a list with an entry for each sample, and not a list of fields."""
     if not (_is_plain_list(data) and len(data) == size):
         return False
@@ -187,7 +187,7 @@ def _map_rows(function: Callable[[Any, int], Any], data: Any, size: int, top: bo
         return pack_sequence(rows, enforce_sorted=False) if rows else data
     if (axis := _sample_axis(data, size)) is not None:
         return function(data, axis)
-    if _is_ragged(data, size, top):
+    if is_ragged(data, size, top):
         return function(data, 0)
     if (fields := named_fields(data)) is not None:
         return with_fields(data, {key: _map_rows(function, value, size, False) for key, value in fields.items()})
@@ -220,7 +220,7 @@ def concatenated(batches: Sequence[Any], sizes: Sequence[int]) -> Any:
     if (fields := named_fields(first)) is not None:
         each = [named_fields(batch) or {} for batch in batches]
         return with_fields(first, {key: concatenated([own[key] for own in each], sizes) for key in fields})
-    if _is_plain_list(first) and not all(map(_is_ragged, batches, sizes, [False] * len(sizes))):
+    if _is_plain_list(first) and not all(map(is_ragged, batches, sizes, [False] * len(sizes))):
         return type(first)(concatenated(column, sizes) for column in zip(*batches, strict=True))
     return None if first is None else [one for batch in batches for one in batch]
 

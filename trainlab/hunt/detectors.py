@@ -92,19 +92,33 @@ class Collapse:
 
     widest: float = 0.0
     flat_for: int = 0  # looks
+    quiet_for: int = 0  # looks at an output that is far too quiet, since it last grew
+    loudest: float = 0.0  # beside the targets, when it last did
 
-    EVERY, PATIENCE = 5, 4
+    EVERY, PATIENCE, TIME_TO_GROW = 5, 4, 7
+
+    @property
+    def stays_quiet(self) -> bool:
+        """Whether the output has had its time to grow, and is still far too quiet."""
+        return self.quiet_for >= self.TIME_TO_GROW
 
     def is_flat(self, spread: Spread) -> bool | None:
         """Whether an output has collapsed, or None if its batch cannot tell."""
         if math.isnan(spread.output) or not spread.target > 0:
             return None
         limit = 0.01 * min(self.widest, spread.target) if spread.comparable else 1e-4 * self.widest
-        return spread.output < limit or spread.output <= 1e-6 * spread.size
+        return spread.output < limit or spread.output <= 1e-6 * spread.size or (self.stays_quiet and _is_quiet(spread))
 
     def add(self, spread: Spread) -> bool:
         """Look at a batch, and say whether the output is now known to have collapsed."""
         if (flat := self.is_flat(spread)) is None:
             return False
+        self.quiet_for = self.quiet_for + 1 if _is_quiet(spread) else 0
+        if (level := max(spread.output, spread.size) / spread.target) > 1.5 * self.loudest:
+            self.loudest, self.quiet_for = level, 0
         self.widest, self.flat_for = max(self.widest, spread.output), self.flat_for + 1 if flat else 0
         return self.flat_for == self.PATIENCE
+
+
+def _is_quiet(spread: Spread) -> bool:
+    return spread.comparable and max(spread.output, spread.size) < 0.01 * spread.target

@@ -51,6 +51,16 @@ class Findings:
         strengths = np.broadcast_to(np.nan_to_num(np.asarray(strengths, dtype=float)), rows.shape)
         self._found.append((rows, strengths, words if callable(words) else lambda _: words))
 
+    def spelled_out(self, shown: float) -> list[list[tuple[int, float, str]]]:
+        """Each kind of evidence as rows, strengths and words. Only strengths of `shown` or more have words."""
+        return [
+            [
+                (int(rows[at]), float(strengths[at]), words(at) if strengths[at] >= shown else "")
+                for at in np.flatnonzero(strengths).tolist()
+            ]
+            for rows, strengths, words in self._found
+        ]
+
     def table(self, names: Sequence[str], shown: float = 1.0) -> pd.DataFrame:
         """sample, score, flagged and reasons, by row. Flagged samples, and no others, score 1 or more.
 

@@ -13,7 +13,7 @@ from ..data.loading import Loader
 from ..data.structure import tensors_in
 from ..errors import TrainlabError, format_names
 from .diagnosis import DATA, MODEL, NOT_REPRODUCIBLE, Diagnosis, Symptom, diagnose, unsound_inputs
-from .health import Health, Sign
+from .health import Health, RunningStats, Sign
 from .policies import Guard
 from .quarantine import Quarantine
 from .replay import Outcome, Replayer, out_of_memory
@@ -140,7 +140,8 @@ class GuardPlugin(Plugin):
         """Diagnose the spikes that were only to be recorded or clipped, now that their step has been taken."""
         for phase, sign, policy, as_it_was in attempt.to_review:
             with as_it_was():
-                self._respond(attempt, self._look_into(attempt, phase, sign), policy)
+                if finding := self._look_into(attempt, phase, sign):
+                    self._respond(attempt, finding, policy)
 
     def after_failure(self, attempt: Attempt, error: Exception) -> Decision:
         """Find the cause of `error`, record it, and say what follows."""
@@ -177,19 +178,44 @@ class GuardPlugin(Plugin):
             policy = "raise"  # nothing has ever loaded, so this is a bug in the dataset
         return self._respond(attempt, _load_finding(again, batches.whole(), DATA), policy)
 
-    def _look_into(self, attempt: Attempt, phase: Phase, sign: Sign) -> Finding:
+    def _look_into(self, attempt: Attempt, phase: Phase, sign: Sign) -> Finding | None:
+        """What is behind a sign, or None if it is only that the data has become harder."""
         data = [batch.data for batch in attempt.batches.current.batches]
         if any(attempt.state.dist.exchange("a rejected step", any(map(was_written, tensors_in(data))))):
             attempt.batches.reload()  # the step function has written into its batch
-        finding = self._diagnose(Replayer(attempt, phase.index), sign)
+        finding = self._diagnose(replayer := Replayer(attempt, phase.index), sign)
+        if self._data_is_harder(replayer, phase, sign, finding.diagnosis):
+            return None
         if sign.lasting:
             self.health.of(phase).looked_into()
         elif sign.symptom.finite:
             self.budget.after_spike(attempt.state.step, finding.diagnosis)
         return finding
 
+    def _data_is_harder(self, replayer: Replayer, phase: Phase, sign: Sign, found: Diagnosis) -> bool:
+        """Whether a rise is the data's doing, as in a curriculum. If so, the new level becomes the usual one."""
+        state, stats = replayer.attempt.state, self.health.of(phase)
+        in_all_batches = found.everywhere and isinstance(replayer.attempt.batches.source, Loader)
+        if not (sign.kind == "divergence" or (sign.kind in ("loss spike", "gradient spike") and in_all_batches)):
+            return False
+        usual = stats.divergence.best if sign.lasting else stats.loss.level
+        step = state.dist.run_on_main(
+            "harder data", lambda: self.health.as_hard_at(state, phase, usual, lambda: replayer.whole().loss)
+        )
+        if step is None:
+            return False
+        self.health.vitals[phase.name] = RunningStats()
+        state.record_event("harder data", steps_ahead=1, loss_before=usual, loss=phase.loss)
+        state.say(
+            f"Step {replayer.attempt.number}: the loss rose from {usual:.3g} to {phase.loss:.3g}, and the weights of "
+            f"step {step} do no better. So the data has become harder, and training has not diverged."
+        )
+        return True
+
     def _after_unsound(self, attempt: Attempt, phase: Phase, sign: Sign) -> Decision:
-        finding = self._look_into(attempt, phase, sign)
+        if (finding := self._look_into(attempt, phase, sign)) is None:
+            attempt.accepted.add(phase.index)
+            return "redo"
         decision = self._respond(attempt, finding, choose_policy(self.guard, sign, finding.diagnosis))
         if sign.symptom.finite:
             attempt.accepted.add(phase.index)

@@ -6,8 +6,8 @@ __all__ = ['Sign', 'RunningStats', 'Health']
 # %% ../../nbs/hunt/health.ipynb #a713825f
 import math
 import statistics
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, is_dataclass
 from typing import Any
 
@@ -18,7 +18,7 @@ from ..loop.measures import spread_of
 from ..loop.plugins import Plugin, TrainState
 from ..loop.step import Phase, Step
 from ..loop.triggers import Every, Interval, as_triggers, steps
-from ..store.checkpoints import Checkpoint, read_checkpoint
+from ..store.checkpoints import Checkpoint, Keep, read_checkpoint
 
 # %% ../../nbs/hunt/health.ipynb #7e97abe3
 @dataclass
@@ -60,7 +60,10 @@ class RunningStats:
             return Sign("divergence", what, Symptom("loss", self.divergence.limit))
         if self.due == "collapse" and phase.spread and self.collapse.is_flat(phase.spread):
             flat = Symptom(test=lambda outcome: self.collapse.is_flat(spread_of(outcome.output, outcome.target)))
-            return Sign("collapsed output", "the output has collapsed, and hardly depends on the input", flat)
+            what = (
+                "is over 40 dB quieter than its target" if self.collapse.stays_quiet else "hardly depends on the input"
+            )
+            return Sign("collapsed output", f"the output has collapsed, and {what}", flat)
         if gross := self._gross(phase):
             return gross
         if phase.loss > (limit := self.loss.limit):
@@ -182,6 +185,33 @@ class Health(Plugin):
             return
         with training.inventory.borrowing(found[1]):
             yield found[0].step
+
+    def as_hard_at(self, training: TrainState, phase: Phase, usual: float, loss_of: Callable[[], float]) -> int | None:
+        """The step of a checkpoint that shows that the loss rose from `usual` because the data became harder.
+
+        Such a one does no better on the batch than today's weights, and much worse than it did in its own time.
+        """
+        margin = (phase.loss - usual) / 4
+        for at, saved in self._references(training):
+            vitals = saved["plugins"].get(self.state_key, {}).get("vitals", {}).get(phase.name)
+            then = vitals["loss"]["level"] if vitals else max(self.of(phase).start or 0, self.of(phase).loss.first)
+            with training.inventory.borrowing(saved):
+                loss = loss_of()
+            if margin > 0 and math.isfinite(loss) and loss > max(phase.loss - margin, then + margin):
+                return at.step
+        return None
+
+    def _references(self, training: TrainState) -> Iterator[tuple[Checkpoint, dict[str, Any]]]:
+        """The last healthy checkpoint, and the best one if that came later."""
+        if (healthy := self.last_healthy(training)) is None or training.writer is None:
+            return
+        yield healthy
+        with suppress(TrainlabError):
+            folder = training.writer.folder
+            keep = Keep(**folder.about().get("keep", {}))
+            for best in keep.ranked(folder.scores(keep.monitor))[:1]:
+                if healthy[0].step < best.step < training.step - 1:
+                    yield best, read_checkpoint(folder.file(best))
 
     def state_dict(self) -> dict[str, Any]:
         vitals = {name: one.state() for name, one in self.vitals.items()}

@@ -63,6 +63,7 @@ class Incident:
     stored: bool = False
     sizes: list[Any] = field(default_factory=list)
     run: Any = None
+    crops: dict[str, list[float]] = field(default_factory=dict)  # by sample: from and to, in seconds of its file
 
     @cached_property
     def _stored(self) -> dict[str, Any]:

@@ -15,12 +15,12 @@ import torch
 from torch.utils.data import ConcatDataset, Subset
 
 from ..audio.checks import PROFILE_SIZE
-from ..data.batches import sample_name
+from ..data.batches import Failure
 from ..data.inputs import Keys
 from ..data.loading import torch_threads
+from ..data.names import Naming
 from ..data.seeds import kept_generators, seed_at
 from ..data.structure import map_leaves
-from ..errors import TrainlabError
 from .audio_checks import Examined, examine, examine_files, weigh_signals
 from .dynamics import Traits
 from .findings import CERTAIN, Findings, unusual
@@ -107,7 +107,11 @@ def _sound_traits(sample: Examined) -> list[float]:
     ]
 
 # %% ../../nbs/hunt/inspection.ipynb #8c6e728c
-_DRAWS, _ENOUGH = 4, 48000
+_DRAWS, _MOST_DRAWS, _ENOUGH = 4, 200, 48000
+
+
+def _sounds(waves: list[np.ndarray]) -> bool:
+    return all(not np.abs(wave).max() <= 1e-4 for wave in waves)  # NaN is not silence
 
 
 @dataclass
@@ -116,6 +120,8 @@ class Inspection:
 
     keys: Keys = Keys()
     sample_rate: int | None = None
+    by_position: bool = False  # how the samples of a subset are named
+    unreadable: set[int] = field(default_factory=set)
     names: dict[int, str] = field(default_factory=dict)  # of the items that were tried
     faults: list[tuple[int, str]] = field(default_factory=list)
     files: dict[int, Examined] = field(default_factory=dict)
@@ -127,7 +133,7 @@ class Inspection:
     def look(self, dataset: Any, indexes: Sequence[int], progress: bool = False) -> None:
         """Inspect the samples at `indexes`."""
         paths: dict[int, tuple[Any, ...]] = {}
-        waiting = list(reversed(indexes))
+        waiting, self._naming = list(reversed(indexes)), Naming(dataset, self.by_position)
         while waiting:  # in short turns, so that background training goes on, and to the same bits
             with kept_generators(), torch_threads(1), np.errstate(all="ignore"):
                 end = time.monotonic() + 0.02
@@ -137,6 +143,7 @@ class Inspection:
         distinct = list(dict.fromkeys(paths.values()))
         examined = dict(zip(distinct, examine_files(distinct, progress and bool(distinct)), strict=True))
         self.files = {index: examined[files] for index, files in paths.items()}
+        self.unreadable |= {index for index, one in self.files.items() if not all(s.sample_rate for s in one.sides)}
         if not _swing(list(self.waves.values())):
             self.waves = {}
 
@@ -156,11 +163,11 @@ class Inspection:
         except MemoryError:
             raise
         except Exception as error:
-            words = str(error) if isinstance(error, TrainlabError) else f"{type(error).__name__}: {error}"
-            self.names.setdefault(index, sample_name(dataset, index))
-            self.faults.append((index, f"it cannot be loaded: {words}"))
+            failure = Failure.of(index, self.names.setdefault(index, self._naming.name(index)), error)
+            self.faults.append((index, f"it cannot be loaded: {failure.message}"))
+            self.unreadable.add(index)
             return None
-        self.names[index] = sample_name(dataset, index, item)
+        self.names[index] = self._naming.name(index, item)
         return _split(item, self.keys)
 
     def _load(self, dataset: Any, index: int) -> None:
@@ -173,12 +180,17 @@ class Inspection:
                 self.non_finite[index] = f"{label}: it holds NaN or infinity"
         if not (first := _waves(*sides, bool(rate))):
             return
-        drawn = [_without_padding(first)]
-        for draw in range(1, min(_DRAWS, math.ceil(_ENOUGH / first[0].shape[1]))):
-            again = _waves(*(self._draw(dataset, index, draw) or ([], [])), bool(rate))
-            if list(map(len, again)) != list(map(len, first)) or np.array_equal(again[0], first[0]):
+        drawn, wanted = [first] * _sounds(first), min(_DRAWS, math.ceil(_ENOUGH / first[0].shape[1]))
+        for draw in range(1, _MOST_DRAWS):
+            if len(drawn) == wanted or (drawn and draw >= 4 * _DRAWS):
                 break
-            drawn.append(_without_padding(again))
+            again = _waves(*(self._draw(dataset, index, draw) or ([], [])), bool(rate))
+            if list(map(len, again)) != list(map(len, first)) or (
+                again[0].any() and np.array_equal(again[0], first[0])
+            ):
+                break
+            drawn += [again] * _sounds(again)
+        drawn = [*map(_without_padding, drawn or [first])]
         self.waves[index] = examine([np.concatenate(side, 1) for side in zip(*drawn, strict=True)], rate or 16000)
 
     def traits(self, rows: np.ndarray, size: int) -> Traits | None:

@@ -5,13 +5,15 @@ __all__ = ['as_names', 'exclusions_of', 'Quarantine']
 
 # %% ../../nbs/hunt/quarantine.ipynb #f920ebcf
 import os
+import unicodedata
 import warnings
 from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
-from ..data.batches import own_name, sample_name
+from ..data.batches import own_name
 from ..data.loading import Loader
+from ..data.names import composed
 from ..data.seeds import kept_generators
 from ..data.sources import Source
 from ..errors import TrainlabError, TrainlabWarning, format_names, unknown_name
@@ -33,11 +35,15 @@ def _names_in(source: Source | None) -> set[str] | None:
     if own_name(source.dataset, 0) is None:
         try:
             with kept_generators():
-                if sample_name(source.dataset, 0, source.item(0)) != "0":  # known only once a sample is loaded
+                if source.naming.name(0, source.item(0)) != source.naming.name(0):  # known only once it is loaded
                     return None
         except Exception:  # training will name it
             return None
-    return {sample_name(source.dataset, index) for index in range(len(source.dataset))}
+    return {composed(source.naming.name(index)) for index in range(len(source.dataset))}
+
+
+def _spellings(role: str, name: str) -> tuple[str, str]:
+    return name, f"{role}/{name}"
 
 
 def exclusions_of(exclude: Any) -> list[str]:
@@ -60,32 +66,42 @@ class Quarantine(Plugin):
         self.held: dict[str, str] = {}  # who put each there: "guard" or "user"
         self.offences: dict[str, int] = {}
         self.dropped_from_batch: list[int] = []  # lasts through the windows of one batch
+        self._excluded = {*map(composed, self.exclude)}
+        self._unmet: set[str] = set()  # exclusions that no sample has been seen to match
+        self._start = (0, 0)  # the step at which training started, and the end of its first whole epoch
 
     @cached_property
     def _names(self) -> dict[str, set[str] | None]:
         return {role: _names_in(source) for role, source in self.sources.items()}
 
+    def _unlisted(self, names: Iterable[str]) -> list[str]:
+        known = {one for role, own in self._names.items() for name in own or () for one in _spellings(role, name)}
+        return [name for name in names if composed(name) not in known]
+
     def unknown(self, names: Iterable[str]) -> list[str]:
         """Those of `names` that are certainly no sample's."""
-        if None in self._names.values():
-            return []
-        known = {
-            spelling for role, own in self._names.items() for name in own or () for spelling in (name, f"{role}/{name}")
-        }
-        return [name for name in names if name not in known]
+        return [] if None in self._names.values() else self._unlisted(names)
+
+    def _held_as(self, name: str) -> str | None:
+        """The spelling under which a name is in quarantine, if it is."""
+        spellings = (name, composed(name), unicodedata.normalize("NFD", name))
+        return next((one for one in spellings if one in self.held), None)
+
+    def _left_out_by(self, name: str) -> str | None:
+        self._unmet.discard(own := composed(name))
+        return "user" if own in self._excluded else self.held.get(self._held_as(name) or name)
 
     def leaves_out(self, role: str, name: str) -> bool:
         """Whether the sample called `name` in the set `role` is left out."""
         if not (self.held or self.exclude):
             return False
-        if (full := f"{role}/{name}") in self.held or full in self.exclude:
-            return True
-        if role == "train":
-            return name in self.held or name in self.exclude
-        if self.held.get(name) != "user" and name not in self.exclude:  # the guard only ever holds training samples
+        by, in_full = map(self._left_out_by, _spellings(role, name))
+        if in_full or role == "train":
+            return bool(in_full or by)
+        if by != "user":  # the guard only ever holds training samples
             return False
         trained_on = self._names.get("train")
-        return not (name.isdecimal() if trained_on is None else name in trained_on)
+        return not (name.isdecimal() if trained_on is None else composed(name) in trained_on)
 
     def filter(self, attempt: Attempt) -> None:
         """Take whatever is to be left out from the samples of the step in hand."""
@@ -116,13 +132,29 @@ class Quarantine(Plugin):
 
     def on_start(self, training: TrainState) -> None:
         self.publish(training)
-        if self.exclude and (unknown := self.unknown(sorted(self.exclude))):
-            message = f"No sample is called {format_names(unknown)}, so excluding that does nothing."
-            warnings.warn(message, TrainlabWarning, stacklevel=1)
+        self._unmet = {*self._unlisted(self._excluded)} if self.exclude else set()
+        self._start = training.step, training.epoch + 1 + (training.row_epoch > training.epoch)
+        if self._unmet and None not in self._names.values():
+            self._report(self._unmet, "No sample is called {}, so excluding that does nothing.")
+
+    def on_epoch(self, training: TrainState) -> None:
+        validated = len(self.sources) == 1 or training.validated_at > self._start[0]
+        if self.exclude and training.epoch >= self._start[1] and validated:
+            unmet = set.intersection(*training.dist.exchange("the exclusions", self._unmet))
+            self._report(unmet, "No sample of a whole epoch was called {}, so excluding that does nothing.")
+
+    def on_end(self, training: TrainState) -> None:
+        if training.step > self._start[0] and training.dist.size == 1:
+            self._report(self._unmet, "No sample so far was called {}, so excluding that has done nothing.")
+
+    def _report(self, unmet: set[str], message: str) -> None:
+        self._unmet = set()
+        if unmet:
+            warnings.warn(message.format(format_names(sorted(unmet))), TrainlabWarning, stacklevel=1)
 
     def hold(self, training: TrainState, names: Iterable[str], by: str) -> None:
         """Put samples in quarantine, and record it."""
-        names = [name for name in names if name not in self.held]
+        names = [name for name in names if not self._held_as(name)]
         if by == "user" and (unknown := self.unknown(names)):
             raise unknown_name("sample", unknown[0], {name for own in self._names.values() for name in own or ()})
         for name in names:
@@ -134,9 +166,10 @@ class Quarantine(Plugin):
 
     def release(self, training: TrainState, names: Iterable[str]) -> None:
         """Let samples back in, with a clean record."""
-        for name in (names := list(dict.fromkeys(names))):
+        for name in (names := list(dict.fromkeys(self._held_as(name) or name for name in names))):
             if name not in self.held:
-                cause = "is on the exclusion list: take it off that" if name in self.exclude else "is not in quarantine"
+                listed = composed(name) in self._excluded
+                cause = "is on the exclusion list: take it off that" if listed else "is not in quarantine"
                 raise TrainlabError(f"{name} {cause}.")
         for name in names:
             del self.held[name]

@@ -57,7 +57,7 @@ def out_of_memory(error: BaseException) -> bool:
 
 
 def _by_sample(batch: Batch, rows: Any) -> dict[int, float]:
-    if not (isinstance(rows, Tensor) and rows.ndim and len(rows) == len(batch.indexes)):
+    if batch.doubt or not (isinstance(rows, Tensor) and rows.ndim and len(rows) == len(batch.indexes)):
         return {}
     sizes = rows.detach() if rows.ndim == 1 else rows.detach().abs().reshape(len(rows), -1).amax(1)
     return dict(zip(batch.indexes, sizes.tolist(), strict=True))

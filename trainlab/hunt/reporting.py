@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ..data.batches import Batch
+from ..data.crops import Crop, crop_in_words
 from ..data.storing import plain_batch
 from ..data.structure import leaves_of, named_fields, tensors_in
 from ..errors import TrainlabError, format_names
@@ -25,6 +26,8 @@ from ..store.state import to_checkpoint
 def oddity(batches: Sequence[Batch], index: int) -> str | None:
     """What is plainly odd about the sample at `index`, in a few words."""
     batch = next(batch for batch in batches if index in batch.indexes)
+    if batch.doubt:
+        return None
     row, data = batch.indexes.index(index), batch.data
     if (fields := named_fields(data)) is not None:
         parts = list(fields.items())
@@ -63,10 +66,19 @@ class Finding:
         """The names of the samples that are at fault, as opposed to those that the model stumbled on."""
         return self.names if self.diagnosis.verdict == DATA else []
 
+    @property
+    def crops(self) -> dict[str, Crop]:
+        """Where in its file each culprit was cropped, as far as the dataset has said."""
+        noted = {index: crop for batch in self.batches for index, crop in batch.crops.items()}
+        culprits = zip(self.diagnosis.culprits, self.names, strict=False)
+        return {name: noted[index] for index, name in culprits if index in noted}
+
     def message(self, step: int, done: str) -> str:
         """The sentences for the user. `done` says what the guard did."""
         found, where = self.diagnosis, self.diagnosis.outcome.where
         odd = oddity(self.batches, found.culprits[0]) if found.culprits and not self.traceback else None
+        if crop := self.crops.get(self.names[0]) if self.names else None:
+            odd = f"in {crop_in_words(crop)}" + (f", {odd}" if odd else "")
         who = format_names(self.names, 3) + (f" ({odd})" if odd else "")
         cause = (
             "" if not self.names or self.traceback else f" because of {who}" if found.verdict == DATA else f" on {who}"
@@ -143,6 +155,7 @@ class IncidentLog:
             "evidence": found.evidence,
             "traceback": scrubbed(finding.traceback),
             "phase": finding.phase,
+            "crops": finding.crops,
             "sizes": found.outcome.layers.head(500).values.tolist(),
         }
         write_incident(state.writer, row, stored)

@@ -141,7 +141,7 @@ class Tracer(TorchDispatchMode):
             if constant or any(other is not tensor and not other.isfinite().all() for other in tensors_in(args)):
                 return None
         batch = getattr(listening(), "batch", None)
-        samples = _bad_rows(tensor, batch.indexes) if batch else ()
+        samples = _bad_rows(tensor, batch.indexes) if batch and not batch.doubt else ()
         return replace(here, came_in=str(inherited[0]) if inherited else "", samples=samples)
 
 # %% ../../nbs/hunt/trace.ipynb #78bb1d9d

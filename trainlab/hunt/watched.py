@@ -152,7 +152,7 @@ class WatchedLoss(TransparentWrapper):
         if trainer and trainer.replaying:
             return given
         if ids is None and trainer and trainer.batch:
-            ids = trainer.batch.names
+            ids = trainer.batch.row_names
         names = None if ids is None else [str(name) for name in (ids.tolist() if hasattr(ids, "tolist") else ids)]
         with torch.no_grad():
             values = _one_each(self._losses(given, args, kwargs), None if names is None else len(names))

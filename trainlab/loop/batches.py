@@ -10,6 +10,7 @@ from dataclasses import replace
 from itertools import zip_longest
 
 from ..data.batches import Batch, Loaded
+from ..data.loading import Loader
 from ..data.order import Cursor, Request
 from ..data.seeds import seed_at
 from ..data.shares import Share
@@ -58,14 +59,28 @@ class DistributedBatches:
         self.source, self.windows, self.seed, self.dist = source, windows, seed, dist
         self.share = share or Share(dist.size, dist.rank)
         self._stream: Generator[Loaded, None, None] | None = None
+        self._put_back = False
 
     def fetch(self, cursor: Cursor) -> None:
         """Make `current` the samples at `cursor`, which follows on from the last one unless `close` came between."""
+        again, self._put_back = self._put_back, False
         if self._stream is None:
             self._stream = self.source.stream(cursor, None, self.share)
+        elif again:
+            self.current = self._with_other_ranks(self.source.load(self.current.request, None, self.share))
+            return
         elif cursor.window:
             return
         self.current = self._with_other_ranks(next(self._stream))
+
+    def put_back(self) -> None:
+        """Have the next `fetch` load the current samples again."""
+        self._put_back = True
+
+    def drop_prefetched(self) -> None:
+        """Have workers load again whatever they have loaded ahead."""
+        if isinstance(self.source, Loader) and self.source.workers:
+            self.close()
 
     def close(self) -> None:
         """End the stream, and its workers with it."""

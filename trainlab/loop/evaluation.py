@@ -97,10 +97,10 @@ def _of_phases(offers: list[Any], optimizers: Mapping[str, Optimizer]) -> Result
 def pieces(batch: Batch, result: Result) -> Iterator[tuple[Any, Any, Sequence[str]]]:
     """The output, the target and the names to give a scorer: a whole batch, or each sample without its padding."""
     if not holds_padding(result.output, result.target, batch.data):
-        yield result.output, result.target, batch.names
+        yield result.output, result.target, batch.row_names
         return
     for name, (output, target) in zip(
-        batch.names, unpadded(result.output, result.target, batch.data, len(batch.names)), strict=False
+        batch.row_names, unpadded(result.output, result.target, batch.data, len(batch.names)), strict=False
     ):
         yield output, target, [name]
 
@@ -126,6 +126,7 @@ class Evaluator:
     roots: Sequence[Any] = ()  # the user's loss and step function, whose modules are treated like the model
     undo_all: bool = False  # whether the step function is the one that trains
     optimizers: Mapping[str, Optimizer] = field(default_factory=dict)  # after which a step's phases are named
+    retry: Callable[[str, Source, Loaded], Loaded] | None = None  # given the prefix, for a batch with failures
 
     def results(self, model: Any, loaded: Loaded) -> Iterator[tuple[Batch, Result]]:
         """What the step function gives for one batch, a window at a time. The caller sets the model's mode."""
@@ -183,6 +184,9 @@ class Evaluator:
             for loaded in islice(stream, batches):
                 if self.left_out:
                     loaded = without_names(self.source, loaded, functools.partial(self.left_out, self.prefix))
+                if self.retry and loaded.failures:
+                    loaded = self.retry(self.prefix, self.source, loaded)
+                scores.asked[self.prefix].update(loaded.names.values())
                 scores.problems += [Problem(f"{self.prefix}/loss", bad.name, bad.message) for bad in loaded.failures]
                 for batch, result in self._isolated(model, loaded, scores):
                     self._count(scores, batch, result)
@@ -211,7 +215,7 @@ class Evaluator:
 
     def _count(self, scores: Scores, batch: Batch, result: Result) -> None:
         if result.loss is not None:
-            names, values = batch.names, result.loss.values
+            names, values = batch.row_names, result.loss.values
             if not batch.counted and values.ndim and len(values) != len(names):  # the loss knows better
                 names = [f"{names[0]}+{row}" for row in range(len(values))]
             _add_loss(scores, f"{self.prefix}/loss", result.loss, names)

@@ -5,15 +5,20 @@ __all__ = ['SampleRecorder', 'Recorder']
 
 # %% ../../nbs/loop/recording.ipynb #5b161955
 import hashlib
-from collections import defaultdict
-from collections.abc import Collection
+import warnings
+from array import array
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from ..data.batches import Batch
+from ..data.structure import tensors_in
+from ..errors import TrainlabWarning
 from .plugins import Plugin, TrainState
 from .scores import Scores
 from .step import Step
 from .triggers import Every, Interval, steps
+from ..store.samples import current_names
+from ..store.writer import RunWriter
 
 # %% ../../nbs/loop/recording.ipynb #5ebaccaf
 class SampleRecorder(Plugin):
@@ -21,33 +26,78 @@ class SampleRecorder(Plugin):
 
     def __init__(self, streams: Collection[str] = ()) -> None:
         self.streams = streams
-        self._named: dict[str, bytearray] = defaultdict(bytearray)  # a flag for each index
+        self._names: dict[str, array[int]] = {}  # by set: a hash of each index's stored name, or 0 if it has none
+        self._warned: set[str] = set()
+
+    def on_rollback(self, training: TrainState) -> None:
+        self._names = {}
+
+    on_start = on_rollback
 
     def on_step(self, training: TrainState, step: Step) -> None:
-        for batch, values in step.phases[-1].samples:
+        phase = step.phases[-1]
+        for batch, values in phase.samples:
             self._add(training, "train", batch, values)
+        if len(phase.samples) < len(step.batches) and (cause := _why_unrecorded(step)):
+            self._warn(training, "train", cause)
 
     def on_validation(self, training: TrainState, scores: Scores) -> None:
         for role, batch, values in scores.losses:
-            self._add(training, role, batch, values)
+            if batch.doubt:
+                self._warn(training, role, batch.doubt)
+            else:
+                self._add(training, role, batch, values)
+
+    def _warn(self, training: TrainState, role: str, cause: str) -> None:
+        if cause not in self._warned and training.dist.is_main:
+            self._warned.add(cause)
+            training.note(message := f"No loss is recorded for the samples of such {role} batches as this: {cause}.")
+            warnings.warn(f"{message} trainer.scan() can rank them one at a time.", TrainlabWarning, stacklevel=1)
 
     def _add(self, training: TrainState, role: str, batch: Batch, values: Any) -> None:
-        if training.writer is None:
+        if (writer := training.writer) is None:
             return
         indexes = batch.indexes
-        if batch.given_names and batch.given_names != [str(index) for index in indexes]:
-            indexes = list(map(_number_for, batch.names)) if role in self.streams else indexes
-            named = zip(indexes, batch.names, strict=False)
-            training.writer.names(role, named if role in self.streams else self._new(role, list(named)))
-        training.writer.samples(role, training.row_epoch, indexes, values)
+        if role not in self.streams:
+            self._note_names(writer, role, batch)
+        elif batch.given_names and batch.given_names != [str(index) for index in indexes]:
+            indexes = list(map(_number_for, batch.names))
+            writer.names(role, zip(indexes, batch.names, strict=False))
+        writer.samples(role, training.row_epoch, indexes, values)
 
-    def _new(self, role: str, named: list[tuple[int, str]]) -> list[tuple[int, str]]:
-        flags = self._named[role]
-        flags.extend(bytes(max(0, max(named)[0] + 1 - len(flags))))
-        new = [one for one in named if not flags[one[0]]]
-        for index, _ in new:
-            flags[index] = 1
-        return new
+    def _note_names(self, writer: RunWriter, role: str, batch: Batch) -> None:
+        """Store the names that are not the ones that their indexes had."""
+        if role not in self._names:
+            writer.wait()
+            self._names[role], history = array("q"), writer.folder.history
+            stored = current_names(history, history.lineage(), role, "sample >= 0")
+            _changed(self._names[role], ((index, name) for index, (_, name) in stored.items()))
+        if batch.given_names or self._names[role]:
+            writer.rename(role, _changed(self._names[role], zip(batch.indexes, batch.names, strict=True)))
+
+
+def _changed(hashes: "array[int]", named: Iterable[tuple[int, str]]) -> list[tuple[int, str]]:
+    """Those of `named` whose names are new to their indexes. Brings `hashes` up to date."""
+    found = []
+    for index, name in named:
+        own = 0 if name == str(index) else hash(name)
+        if own != (hashes[index] if 0 <= index < len(hashes) else 0):
+            hashes.frombytes(bytes(8 * max(abs(index) + 1 - len(hashes), 0)))
+            hashes[index] = own
+            found.append((index, name))
+    return found
+
+
+def _why_unrecorded(step: Step) -> str | None:
+    """Why a step has no loss for some of its samples, unless that is simply because its loss is one number."""
+    for batch in step.batches:
+        if batch.doubt:
+            return batch.doubt
+    for batch, result in zip(step.phases[-1].batches, step.phases[-1].results, strict=True):
+        shape = (*result.loss.values.shape, len(batch.indexes))
+        if len(shape) == 2 and shape[0] != shape[1] and any(one.shape[:2] == shape for one in tensors_in(batch.data)):
+            return "time comes first in the batch, and the loss has a value for each step of time"
+    return None
 
 
 def _number_for(name: str) -> int:

@@ -77,7 +77,7 @@ class Phase:
         self.statistics = max((one.statistics for one in tallies), key=lambda size: (math.isnan(size), size))
         self.spread = next((one.spread for one in tallies if one.spread), None)
         values = {place: own for one in tallies for place, own in one.values.items()}
-        self.samples = [(batch, values[batch.place]) for batch in batches if batch.place in values]
+        self.samples = [(batch, values[batch.place]) for batch in batches if batch.place in values and not batch.doubt]
         return weight
 
     def scale_gradients(self, factor: float) -> None:

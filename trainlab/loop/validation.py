@@ -12,8 +12,10 @@ from torch import nn
 from .evaluation import Evaluator
 from .inventory import evaluating
 from .plugins import TrainState
+from .reading import ReadLog
 from .scores import Scores
 from .triggers import Every, Interval, Trigger
+from ..store.history import INCOMPLETE
 
 # %% ../../nbs/loop/validation.ipynb #fadd6b0c
 def _due(interval: Interval, state: TrainState) -> Trigger | None:
@@ -46,8 +48,9 @@ class Validator:
         validate_every: Every = None,
         test_every: Every = None,
         preview_every: Every = None,
+        log: ReadLog | None = None,
     ) -> None:
-        self.state, self.validators = state, validators
+        self.state, self.validators, self.log = state, validators, log or ReadLog()
         self.validate_every, self.test_every = Interval(validate_every), Interval(test_every)
         self.testers = testers if self.test_every.triggers else ()
         self.preview_every: Interval | None = None  # with each validation
@@ -84,11 +87,25 @@ class Validator:
         state = self.state
         with nullcontext() if steers else state.inventory.preserved():
             scores = evaluate(state, self.validators)
-            scores.steers, state.validated_at = steers, state.step
-            if steers:
+            scores.steers, state.validated_at = self._is_complete(scores) and steers, state.step
+            if scores.steers:
                 state.scores.update(scores)
             state.call_hook("on_validation", scores)
         return scores
+
+    def _is_complete(self, scores: Scores) -> bool:
+        """Whether a validation counts. One that does not is marked in `scores` and in the history."""
+        state, (share, example) = self.state, self.log.losses(scores)
+        if example or INCOMPLETE in state.recorded:  # an earlier one at this step may have been marked
+            state.record({INCOMPLETE: share})
+        if example:
+            scores[INCOMPLETE] = share
+            state.say(
+                f"The validation at step {state.step} lost {share:.0%} of its samples, such as {example.sample} "
+                f"({example.problem}). It cannot be best, and moves no patience, scheduler or target. If they are "
+                "lost for good, exclude them."
+            )
+        return example is None
 
     def test(self) -> None:
         """Score the test sets."""

@@ -18,7 +18,7 @@ from .files import writing
 _TABLES = {
     "scalars": "epoch INT, seconds REAL, name TEXT, value REAL, PRIMARY KEY (branch, name, step)",
     "events": "kind TEXT, subject TEXT, detail TEXT, number INTEGER PRIMARY KEY",  # which SQLite counts up
-    "renames": "role TEXT, sample INT, name TEXT, PRIMARY KEY (branch, step, role, sample)",
+    "renames": "role TEXT, sample INT, name TEXT, PRIMARY KEY (role, sample, branch, step)",  # from that step on
     "problems": "name TEXT, sample TEXT, problem TEXT, PRIMARY KEY (branch, step, name, sample)",
     "previews": "item TEXT, role TEXT, kind TEXT, file TEXT, about TEXT, PRIMARY KEY (branch, step, item, role)",
     "matrices": "name TEXT, value TEXT, PRIMARY KEY (branch, name, step)",

@@ -157,14 +157,18 @@ def preview_files(history: History) -> list[str]:
     return [file for (file,) in history.query("SELECT DISTINCT file FROM previews")]
 
 # %% ../../nbs/store/queries.ipynb #7918c624
+_NAMED = ("renames", "names")
+
+
 def indexes_named(history: History, role: str, name: str) -> list[int]:
-    """The indexes of the samples of a set that are called `name`."""
-    return [index for (index,) in history.query("SELECT sample FROM names WHERE role = ? AND name = ?", role, name)]
+    """The indexes of a set that have at some time been called `name`."""
+    sql = "SELECT DISTINCT sample FROM {} WHERE role = ? AND name = ?"
+    return [index for table in _NAMED for (index,) in history.query(sql.format(table), role, name)]
 
 
 def sample_names(history: History, most: int) -> list[str]:
     """Some of the names of the run's samples."""
-    return [name for (name,) in history.query("SELECT name FROM names LIMIT ?", most)]
+    return [name for table in _NAMED for (name,) in history.query(f"SELECT name FROM {table} LIMIT ?", most)]
 
 
 def sample_records(history: History, line: Lineage, role: str) -> Iterator[bytes]:

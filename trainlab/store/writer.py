@@ -125,8 +125,13 @@ class Rows:
         self._places.append((self.position.step, epoch, offset, window, rows))
 
     def names(self, role: str, named: Iterable[tuple[int, str]]) -> None:
-        """Say what the samples at some indexes are called."""
+        """Say what the samples with some numbers are called, for good."""
         self._rows["names"] += [(role, index, _text(name)) for index, name in named]
+
+    def rename(self, role: str, named: Iterable[tuple[int, str]]) -> None:
+        """Say what the samples at some indexes are called from this step on."""
+        branch, step, _, _ = self.position
+        self._rows["renames"] += [(branch, step, role, index, _text(name)) for index, name in named]
 
     def event(self, kind: str, subject: str = "", steps_ahead: int = 0, **detail: Any) -> None:
         """Record something that was done to the run, such as a change of an option."""

@@ -14,8 +14,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Subset
 
-from ..data.batches import own_name
 from ..data.inputs import Keys
+from ..data.names import Naming
 from ..data.seeds import kept_generators, seed_at
 from ..data.sources import indexed
 from ..errors import TrainlabError
@@ -55,7 +55,10 @@ def incident_rows(folder: RunFolder, scratch: Path) -> list[dict[str, Any]]:
         with suppress(TrainlabError):  # its file was removed, or its batch has a form of the user's own
             batches = read_incident(SimpleNamespace(folder=folder), row["id"]).batches
             named = [
-                (batch, batch.names.index(name)) for name in row["samples"] for batch in batches if name in batch.names
+                (batch, batch.names.index(name))
+                for name in row["samples"]
+                for batch in batches
+                if name in batch.row_names
             ]
             if named:
                 for role, medium in _sounds(folder, named[0][0].data, named[0][1]).items():
@@ -69,9 +72,13 @@ def _shown(folder: RunFolder, dataset: Any, role: str, name: str) -> Mapping[str
     owner = dataset = dataset.dataset if isinstance(dataset, DataLoader) else dataset
     if dataset is None or not indexed(dataset):
         return {}
-    names = (name, name.removeprefix(f"{role}/"))
-    known = [index for own in names for index in queries.indexes_named(folder.history, role, own)]
-    index = known[0] if known else next(at for at in range(len(dataset)) if (own_name(dataset, at) or str(at)) in names)
+    naming, index = Naming(dataset, folder.names_by_position), None
+    for own in (name.removeprefix(f"{role}/"), name):
+        with kept_generators():
+            found = naming.find(own, queries.indexes_named(folder.history, role, own), dataset.__getitem__)
+        index = index if found is None else found
+    if index is None:
+        return {}
     while isinstance(owner, Subset):
         owner = owner.dataset
     with kept_generators():

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch.optim import lr_scheduler
 
-from ..data.loading import collated
+from ..data.batches import collated
 from ..data.padding import noting_padding
 from ..data.seeds import kept_generators, seed_at
 from ..data.sources import Source, sample_statistics

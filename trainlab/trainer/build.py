@@ -6,7 +6,7 @@ __all__ = ['eval_sets', 'Components']
 # %% ../../nbs/trainer/build.ipynb #e532182b
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -37,6 +37,7 @@ from ..loop.goals import Goal, Monitor
 from ..loop.inventory import Inventory
 from ..loop.plugins import Plugin, TrainState
 from ..loop.precision import LossScale, mixed
+from ..loop.reading import ReadLog
 from ..loop.recording import Recorder, SampleRecorder
 from ..loop.results import Supervised, optional_targets
 from ..loop.schedules import Schedule, as_schedules
@@ -45,6 +46,7 @@ from ..metrics.base import Metric
 from ..metrics.previews import AudioPreviews
 from ..metrics.scorers import scorers_for
 from ..store.checkpoints import Keep
+from ..store.folder import RunFolder
 from ..trackers.plugin import Tracking
 from ..trackers.registry import as_trackers
 
@@ -55,6 +57,12 @@ def eval_sets(given: Any, role: str) -> dict[str, EvalSet]:
         return {}
     named = {f"{role}/{name}": one for name, one in given.items()} if isinstance(given, Mapping) else {role: given}
     return {prefix: one if isinstance(one, EvalSet) else EvalSet(one) for prefix, one in named.items()}
+
+
+def _names_by_position(config: TrainerConfig) -> bool:
+    with suppress(TrainlabError):  # opening the run will say what is wrong with it
+        return bool(config.run_dir and config.resume and RunFolder(config.run_dir).names_by_position)
+    return False
 
 
 def _by_name(plugins: Sequence[Plugin]) -> dict[str, Plugin]:
@@ -98,7 +106,7 @@ class Components:
     def __init__(self, config: TrainerConfig, seed: int = 0) -> None:
         self.seed = seed if config.seed is None else config.seed
         self.config, self.keys = config, Keys(config.input_keys, config.target_key, parameters_of(config.model))
-        self.device = choose_device(config.device, config.model)
+        self.device, self._by_position = choose_device(config.device, config.model), _names_by_position(config)
         self.optimizers = named_optimizers(config.optimizer)
         self.loss_module = config.loss_fn if isinstance(config.loss_fn, nn.Module) else None
         self._move_to_device()
@@ -108,6 +116,7 @@ class Components:
         sources = {"train": self.source} | {validator.prefix: validator.source for validator in validators}
         self.quarantine = Quarantine(sources, exclusions_of(config.exclude))
         self.validators = [replace(one, left_out=self.quarantine.leaves_out) for one in validators]
+        self.read_log = ReadLog()
         self.guard: GuardPlugin | None = None
         if config.guard:
             policies = Guard() if config.guard is True else config.guard
@@ -127,7 +136,7 @@ class Components:
             self.ema,
             self._previews(),
         ]
-        standard += [self.scaler, self.quarantine, self.guard.health if self.guard else None, self.guard]
+        standard += [self.scaler, self.read_log, self.quarantine, self.guard.health if self.guard else None, self.guard]
         own = [config.plugins] if isinstance(config.plugins, Plugin) else config.plugins
         self.plugins: list[Plugin] = [*filter(None, standard), *own]
         _by_name(self.plugins)
@@ -150,6 +159,7 @@ class Components:
         same = ("batch_size", "accumulate", "collate_fn", "shuffle", "lengths", "drop_last")
         options = {name: getattr(config, name) for name in same}
         options |= {"seed": self.seed, "count": config.count_samples, "pinned": self.device.type == "cuda"}
+        options["by_position"] = self._by_position
         return make_source(config.train, "train", workers=config.num_workers, weights=config.sample_weights, **options)
 
     def evaluators(self, given: Any, role: str, workers: int | None = None) -> list[Evaluator]:
@@ -167,6 +177,7 @@ class Components:
                 collate_fn=one.collate_fn or config.valid_collate_fn or config.collate_fn or loaders_own,
                 seed=self.seed,
                 count=config.count_samples,
+                by_position=self._by_position,
                 workers=config.num_workers if workers is None else workers,
                 subset=one.subset or (config.valid_subset if role == "valid" else None),
             )

@@ -108,10 +108,10 @@ class Control:
             self.commands.stop_as_asked()
             state.status = state.status._replace(signal=signal)
         if state.writer and state.status.name == "paused":
-            self._requests = inbox.receive(state.writer.folder.path)
+            self._requests += inbox.receive(state.writer.folder.path)
         elif state.writer and with_ranks and time.monotonic() - self._flushed_at > _SECONDS_BETWEEN_FLUSHES:
             self._flushed_at = time.monotonic()
-            self._requests = inbox.receive(state.writer.folder.path)
+            self._requests += inbox.receive(state.writer.folder.path)
             state.writer.flush()
         if state.dist.size > 1 and with_ranks:
             self._agree()
@@ -119,6 +119,12 @@ class Control:
             self.gate.allow(0)
         elif state.status.name == "pausing":  # nobody is there to resume it
             state.status = Status("stopped", state.status.reason)
+
+    def is_wanted(self) -> bool:
+        """Whether a long wait inside a step should end, because something is waiting for the gap after it."""
+        if self.state.writer:
+            self._requests += inbox.receive(self.state.writer.folder.path)
+        return bool(self._requests or self._deferred or self._signalled() or self.gate.wanted)
 
     def _run_deferred(self) -> None:
         while self._deferred:

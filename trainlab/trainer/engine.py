@@ -8,6 +8,8 @@ import time
 import traceback
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Literal
 
 import torch
 
@@ -18,8 +20,10 @@ from ..errors import TrainlabError
 from ..loop.attempt import Attempt, LoadError, NoGuard, Rollback, StepGuard
 from ..loop.goals import Goal
 from ..loop.logs import counting_steps, logging_to
+from ..loop.outages import Outages
 from ..loop.plugins import Status, TrainState
 from ..loop.precision import kernels
+from ..loop.reading import ReadLog
 from ..loop.step import Overflow, Step
 from ..loop.validation import Validator, record_baseline
 from .build import Components
@@ -51,10 +55,15 @@ class Engine:
         self.components, self.state, self.goal = components, state, goal
         self.batches, self.train_step = components.batches(state.dist, share), components.train_step(state)
         self.guard = guard or components.guard or NoGuard()
-        every = (config.validate_every, config.test_every, config.preview_every)
-        self.validator = (
-            Validator(state, components.validators, components.testers, *every) if validates else Validator(state)
+        log, minutes = components.read_log, config.outage_minutes
+        self.outages = Outages(
+            state, self.batches, log if validates else ReadLog(), minutes, lambda: self.control.is_wanted()
         )
+        self.validator = Validator(state)
+        if validates:
+            validators = [replace(one, retry=self.outages.retry) for one in components.validators]
+            every = (config.validate_every, config.test_every, config.preview_every)
+            self.validator = Validator(state, validators, components.testers, *every, log)
         self.checkpointer = Checkpointer(components, state, goal)
         commands = Commands(state, self.batches, self.validator, self.checkpointer, components.quarantine)
         self.control = Control(commands, background, signalled)
@@ -71,14 +80,15 @@ class Engine:
                 # Fetch and step
                 commits = self.train_step.commits
                 try:
-                    self.batches.fetch(state.cursor)
-                    state.timer.lap("loading")
-                    step = self._take_step()
+                    step = self._take_step() if self.outages.fetch() else "later"
                 except Exception:
                     if state.step and self.train_step.commits == commits and not state.dist.broken:
                         with suppress(TrainlabError):  # the failed step changed nothing, so the work so far is kept
                             self.checkpointer.save()
                     raise
+                if step == "later":  # the data is away
+                    control.synchronise()
+                    continue
                 if isinstance(step, Rollback):
                     control.commands.rollback(*step, save_first=False)  # the step in hand may be half taken
                     continue
@@ -100,12 +110,15 @@ class Engine:
                 self.checkpointer.save_if_due()
             yield step
 
-    def _take_step(self) -> Step | Rollback | None:
-        """Try the step until it is taken, or the guard has it skipped, rolled back or raised."""
+    def _take_step(self) -> Step | Rollback | Literal["later"] | None:
+        """Try the step until it is taken or put off, or the guard has it skipped, rolled back or raised."""
+        self.state.timer.lap("loading")
         attempt, guard = Attempt(self.state, self.batches, self.train_step), self.guard
         self.components.quarantine.filter(attempt)
         scale = first_scale = self.components.scaler.scale if self.components.scaler else None
         while True:
+            if self.batches.current.failures and not self.outages.outlast():
+                return "later"
             batches = attempt.window()
             try:
                 attempt.require_loaded()

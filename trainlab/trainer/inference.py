@@ -46,7 +46,7 @@ def score(components: Components, role: str, dataset: Any, weights: AbstractCont
 
 
 def predict(components: Components, dataset: Any, batch_size: int | None = None) -> Any:
-    """The model's outputs for `dataset`, in order and on the CPU. Samples that would be padded go through it singly."""
+    """The model's outputs for `dataset`, in order and on the CPU. Padded or reordered samples go through singly."""
 
     def forward(model: nn.Module, batch: Any) -> Result:
         args, kwargs, _ = components.keys.split(batch)
@@ -60,7 +60,8 @@ def predict(components: Components, dataset: Any, batch_size: int | None = None)
             for failure in loaded.failures:
                 raise TrainlabError(f"{failure.name} could not be loaded. {failure.message}")
             parts = [loaded]
-            if any(map(has_padding, leaves_of([batch.data for batch in loaded.batches]))):
+            padded = any(map(has_padding, leaves_of([batch.data for batch in loaded.batches])))
+            if padded or [None if one.doubt else one.indexes for one in loaded.batches] != loaded.request.parts:
                 parts = [source.load(loaded.request, [[row]]) for row in range(len(loaded.request.parts[0]))]
             for part in parts:
                 for batch, result in evaluator.results(model, part):

@@ -59,6 +59,11 @@ class PauseGate:
             return False
 
     @property
+    def wanted(self) -> bool:
+        """Whether the training thread is to park as soon as it can."""
+        return bool(self._holder or self._cell_running or not self.allowed)
+
+    @property
     def on_training_thread(self) -> bool:
         """Whether the caller is the training thread, as a plugin is."""
         return threading.get_ident() == self._thread

@@ -9,8 +9,9 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
-from ..data.batches import Batch, own_name
+from ..data.batches import Batch
 from ..data.loading import Loader, tell_epoch, torch_threads
+from ..data.names import Naming
 from ..data.order import Cursor, generators_of
 from ..data.seeds import kept_generators
 from ..data.shares import Share
@@ -37,9 +38,8 @@ def past_batches(components: Components, run: Run, step: int) -> list[Batch]:
         raise TrainlabError(f"Step {step} cannot be made again, because {gone.pop()} changed after it.")
     ordering = {name: then[name] for name in then.keys() & {"batch_size", "accumulate", "shuffle", "drop_last", "seed"}}
     with kept_generators():
-        components = Components(
-            replace(components.config, num_workers=0, plugins=(), **{"seed": run.options["trainer"]["seed"]} | ordering)
-        )
+        then_too = {"seed": run.options["trainer"]["seed"], "run_dir": run.path, "resume": True} | ordering
+        components = Components(replace(components.config, num_workers=0, plugins=(), **then_too))
         batches = components.batches()
         if isinstance(batches.source, Stream) or generators_of(components.config.train):
             latest = read_checkpoint(run.folder.file(run.folder.checkpoint("latest")))
@@ -64,16 +64,13 @@ def sample_named(components: Components, run: Run, name: str) -> Any:
         (role, name[len(role) + 1 :]) for role in loaders if name.startswith(f"{role}/")
     ]
     for role, own in wanted:
-        dataset, size = loaders[role].dataset, len(loaders[role].dataset)
-        indexes = queries.indexes_named(run.folder.history, role, own)
-        if not indexes and own_name(dataset, 0) is not None:
-            indexes = [index for index in range(size) if own_name(dataset, index) == own]
-        elif not indexes and own.isdecimal() and int(own) < size:
-            indexes = [int(own)]
-        if indexes:
-            with kept_generators(), torch_threads(1):
-                tell_epoch(dataset, 0)
-                return loaders[role].item(indexes[0])
+        loader, likely = loaders[role], queries.indexes_named(run.folder.history, role, own)
+        with kept_generators(), torch_threads(1):
+            tell_epoch(loader.dataset, 0)
+            if (
+                index := Naming(loader.dataset, run.folder.names_by_position).find(own, likely, loader.item)
+            ) is not None:
+                return loader.item(index)
     raise unknown_name("sample", name, queries.sample_names(run.folder.history, most=10_000))
 
 

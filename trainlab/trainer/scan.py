@@ -23,7 +23,8 @@ def _losses(trainer: Any, one: EvalSet, checkpoint: str | int | None) -> Scores:
         loader = one.dataset
         one = replace(one, dataset=loader.dataset, batch_size=loader.batch_size, collate_fn=loader.collate_fn)
     scores = trainer.test(one, checkpoint=checkpoint)
-    if one.batch_size != 1 and all(len(names) == 1 for names, _ in scores.per_sample.get("test/loss", ())):
+    unknown = all(len(names) == 1 for names, _ in scores.per_sample.get("test/loss", ()))
+    if one.batch_size != 1 and (unknown or any(batch.doubt for _, batch, _ in scores.losses)):
         scores = trainer.test(replace(one, batch_size=1), checkpoint=checkpoint)
     if not scores.per_sample and not scores.problems:
         raise TrainlabError("A scan ranks samples by their loss, and the step gives none for a single sample.")

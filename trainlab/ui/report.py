@@ -19,7 +19,7 @@ from .overview import details, heading
 from .pages import Block, charts, markup, page, text
 from .previews import preview_media, preview_steps
 from .samples import show_sample
-from .suspects import sample_map
+from .suspects import notes, sample_map
 
 # %% ../../nbs/ui/report.ipynb #2b9fa24d
 _PREVIEWS, _SUSPECTS, _PLAYED, _INCIDENTS, _SECONDS = 8, 30, 5, 100, 10
@@ -55,6 +55,7 @@ def _suspects(run: Any) -> list[Block]:
         return [text(error)]
     worst = suspects.head(_SUSPECTS)[["sample", "set", "score", "mean_loss", "flagged", "reasons"]]
     blocks = [
+        *notes(suspects),
         text(f"{suspects['flagged'].sum():,} of {len(suspects):,} samples are flagged. The first {len(worst)}:"),
         markup(table_html(worst.rename(columns={"mean_loss": "mean loss"}))),
         charts(sample_map(suspects)),

@@ -13,7 +13,7 @@ import pandas as pd
 
 from ..errors import TrainlabError
 from ..store import queries
-from ..store.samples import RECORD
+from ..store.samples import RECORD, identify
 from ..store.series import MAX_POINTS
 from .figures import COLOURS, figure, trace
 from .markup import words
@@ -37,7 +37,9 @@ def batch_item(batches: Sequence[Any], name: str) -> Any:
             return data[at] if plain else [part(value, at, size) for value in data]
         return data
 
-    found = (part(batch.data, batch.names.index(name), len(batch.names)) for batch in batches if name in batch.names)
+    found = (
+        part(batch.data, batch.names.index(name), len(batch.names)) for batch in batches if name in batch.row_names
+    )
     return next(found, None)
 
 
@@ -45,7 +47,7 @@ def _indexed(run: Any, name: str, role: str) -> tuple[str, list[int]]:
     """A sample's name within its set, which a ranking may have put before it, and its indexes there."""
     for own in (name, name.removeprefix(f"{role}/")):
         if found := queries.indexes_named(run.folder.history, role, own):
-            return own, found
+            return own, [*found, int(own)] if own.isdecimal() else found
     return (own, [int(own)]) if own.isdecimal() else (name, [])
 
 
@@ -68,11 +70,12 @@ def show_sample(
 
 def loss_history(run: Any, name: str, role: str = "train") -> np.ndarray:
     """The records of one sample on the current branch. The others are never all in memory."""
-    history, found, indexes = run.folder.history, [np.empty(0, RECORD)], _indexed(run, name, role)[1]
+    history, found, (own, indexes) = run.folder.history, [np.empty(0, RECORD)], _indexed(run, name, role)
     for data in queries.sample_records(history, history.lineage(), role):
         records = np.frombuffer(data, RECORD)
         found.append(records[np.isin(records["index"], indexes)])
-    return np.concatenate(found)
+    _, names, codes = identify(history, history.lineage(), role, records := np.concatenate(found))
+    return records[np.array([one == own for one in names], bool)[codes]]
 
 # %% ../../nbs/ui/samples.ipynb #441edacf
 class SamplePane(widgets.VBox):
