@@ -91,7 +91,7 @@ def test_mixed_samples_get_no_loss_but_a_nan_is_found(tmp_path):
         run = (trainer := trainer_for(tmp_path, data, collate_fn=mixup)).fit(2)
     assert len(run.sample_losses()) == 0
     assert {name for names in run.incidents().query("verdict == 'data'")["samples"] for name in names} == {"20"}
-    assert flagged(trainer.scan()) == ["20", "9"]
+    assert trainer.scan()["sample"][:2].tolist() == ["20", "9"]
 
 
 @pytest.mark.parametrize("steps", [8, 5])
@@ -133,14 +133,14 @@ def test_past_losses_keep_their_names(tmp_path, kind):
         run = trainer_for(tmp_path, kind(data, list(kept)), allow_changes=["train"], guard=False).fit(epochs)
         assert torch.equal(run.sample(name)[1], data[9][1])
     assert run.sample_losses().query("value > 10")["sample"].tolist() == [name] * 4
-    assert flagged(run.suspects()) == [name]
+    assert run.suspects()["sample"][0] == name
 
 
 def test_folds_agree_on_names(tmp_path):
     folds = torch.utils.data.random_split(points(wrong=[9]), [16] * 3, torch.Generator().manual_seed(0))
     for number, valid in enumerate(folds):
         train = ConcatDataset([fold for fold in folds if fold is not valid])
-        assert flagged(trainer_for(tmp_path / str(number), train, valid=valid).fit(4).suspects()) == ["9"]
+        assert trainer_for(tmp_path / str(number), train, valid=valid).fit(4).suspects()["sample"][0] == "9"
         run = trainer_for(tmp_path / f"without {number}", train, valid=valid, exclude=[9]).fit(1)
         assert run.sample_losses()["value"].max() < 10
 

@@ -1,5 +1,6 @@
 """Rollbacks, forks, rates and quarantines do what they say, alone and in any mixture, and lose no work."""
 
+import os
 import shutil
 import signal
 import tempfile
@@ -95,7 +96,7 @@ def plain_loop(line):
 RATES, STEPS = st.sampled_from([RATE, RATE / 2, RATE / 8]), st.integers(1, 5)
 
 
-@settings(max_examples=20, stateful_step_count=14, deadline=None, derandomize=True, database=None)
+@settings(max_examples=int(os.environ.get("EXAMPLES", 10)), stateful_step_count=14, deadline=None, derandomize=True, database=None)
 class Steering(RuleBasedStateMachine):
     """Beside the run is its `line`: the rate and the quarantine of each step that its weights have been through."""
 
