@@ -1,13 +1,16 @@
-"""SIGKILLs at random moments of training, validating, saving and rolling back. `KILLS=200 pytest -s` makes more."""
+"""SIGKILLs at random moments of training, validating, saving and rolling back. `KILLS=1000 pytest -s` makes more."""
 
+import functools
 import itertools
 import os
 import random
+import shutil
 import signal
 import time
 from collections import Counter
 
 from jobs import assert_same_run, finish, processes, start, train
+from test_state import BUILDS, built
 
 from trainlab.loop.step import TrainStep
 from trainlab.loop.validation import Validator
@@ -22,7 +25,18 @@ ACTIVITIES = {
 }
 
 
-def train_and_tell(run_dir, inside, wanted, turn, begun):
+def with_incidents(run_dir):
+    train(run_dir, faults=True)
+
+
+def with_state(build, run_dir):
+    built(build, run_dir).configure(checkpoint_every="3 steps").fit(8)
+
+
+JOBS = [with_incidents, *(functools.partial(with_state, build) for build in BUILDS)]
+
+
+def train_and_tell(job, run_dir, inside, wanted, turn, begun):
     """Keeps a flag in `inside` for each activity, and sets `begun` when the wanted one begins for the nth time."""
 
     def telling(number, name, function):
@@ -41,28 +55,34 @@ def train_and_tell(run_dir, inside, wanted, turn, begun):
 
     for number, (name, (owner, method, _)) in enumerate(ACTIVITIES.items()):
         setattr(owner, method, telling(number, name, getattr(owner, method)))
-    train(run_dir, faults=True)
+    job(run_dir)
 
 
-def test_every_run_finishes_with_the_same_bits(tmp_path):
-    assert finish(start(train, tmp_path / "unbroken", faults=True)) == 0
-    chance, kills, struck, runs = random.Random(0), 0, Counter(), 0
-    for wanted in itertools.cycle(ACTIVITIES):
+def killed_until_done(job, run_dir, chance, struck, most):
+    """Run a job until it finishes, and kill it up to `most` times. Returns how many times that was."""
+    for kills in itertools.count():
+        wanted = chance.choice([name for name in ACTIVITIES if job is with_incidents or name != "rolling back"])
         inside, (heard, begun) = processes.RawArray("b", len(ACTIVITIES)), processes.Pipe(duplex=False)
-        enough = kills == int(os.environ.get("KILLS", 8))
-        turn = 0 if enough else chance.randint(1, ACTIVITIES[wanted][2])
-        process = start(train_and_tell, tmp_path / str(runs), inside, wanted, turn, begun)
+        turn = 0 if kills == most else chance.randint(1, ACTIVITIES[wanted][2])
+        process = start(train_and_tell, job, run_dir, inside, wanted, turn, begun)
         while process.is_alive() and not heard.poll(0.05):
             pass
         time.sleep(chance.expovariate(1 / 0.005))
         process.kill()
-        if (status := finish(process)) == -signal.SIGKILL:
-            kills += 1
-            struck.update([name for name, flag in zip(ACTIVITIES, inside, strict=True) if flag] or ["in between"])
-            continue
-        assert status == 0
-        assert_same_run(tmp_path / str(runs), tmp_path / "unbroken")
-        runs += 1
-        if enough:
+        if (status := finish(process)) != -signal.SIGKILL:
+            assert status == 0
+            return kills
+        struck.update([name for name, flag in zip(ACTIVITIES, inside, strict=True) if flag] or ["in between"])
+
+
+def test_every_run_finishes_with_the_same_bits(tmp_path):
+    chance, struck, kills, wanted = random.Random(0), Counter(), 0, int(os.environ.get("KILLS", 20))
+    for runs, (number, job) in enumerate(itertools.cycle(enumerate(JOBS)), 1):
+        if not (unbroken := tmp_path / f"unbroken {number}").exists():
+            assert finish(start(job, unbroken)) == 0
+        kills += killed_until_done(job, tmp_path / str(runs), chance, struck, wanted - kills)
+        assert_same_run(tmp_path / str(runs), unbroken)
+        shutil.rmtree(tmp_path / str(runs))
+        if kills == wanted:
             break
     print(f"{kills} kills in {runs} runs struck: {dict(struck)}")

@@ -96,7 +96,13 @@ def plain_loop(line):
 RATES, STEPS = st.sampled_from([RATE, RATE / 2, RATE / 8]), st.integers(1, 5)
 
 
-@settings(max_examples=int(os.environ.get("EXAMPLES", 10)), stateful_step_count=14, deadline=None, derandomize=True, database=None)
+@settings(
+    max_examples=int(os.environ.get("EXAMPLES", 10)),
+    stateful_step_count=14,
+    deadline=None,
+    derandomize=True,
+    database=None,
+)
 class Steering(RuleBasedStateMachine):
     """Beside the run is its `line`: the rate and the quarantine of each step that its weights have been through."""
 
