@@ -19,7 +19,6 @@ _OFFLINE = ["--disable-gpu", "--disable-quic", "--disable-background-networking"
 _SETTINGS = {
     "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
     "apputils-extension/themes": {"adaptive-theme": True},
-    "notebook-extension/tracker": {"windowingMode": "none"},
 }
 expect.set_options(timeout=1000 * PATIENCE)
 
@@ -113,6 +112,11 @@ class Notebook:
         status = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status"
         self.page.wait_for_function(f"{status} === 'idle'")
 
+    def reload(self):
+        """Save the notebook, and load the page again."""
+        self.command("docmanager:save")
+        self.page.reload()
+
     def command(self, name):
         """Do one of JupyterLab's commands, and wait for it."""
         self.page.evaluate("name => jupyterapp.commands.execute(name).then(() => {})", name)
@@ -134,7 +138,66 @@ class Notebook:
             [containing, wait],
         )
         assert index >= 0, f"no cell holds {containing}"
-        cell = self.page.locator(".jp-Notebook .jp-Cell").nth(index)
+        cell = self.page.locator(f".jp-Notebook:visible .jp-Cell[data-windowed-list-index='{index}']")
         assert "Traceback" not in (said := "".join(cell.locator(".jp-RenderedText").all_inner_texts())), said
         cell.scroll_into_view_if_needed()
         return cell
+
+
+class Panel:
+    """A dashboard, as its user meets it."""
+
+    def __init__(self, cell):
+        self.root, self.page = cell.locator(".tl-panel").first, cell.page
+
+    def until(self, condition):
+        return until(condition, lambda seconds: self.page.wait_for_timeout(1000 * seconds))
+
+    def button(self, label):
+        return self.root.get_by_role("button", name=label, exact=True)
+
+    def press(self, label, status):
+        self.button(label).click()
+        self.reaches(status)
+
+    def reaches(self, status):
+        expect(self.root.locator(".tl-status").first).to_have_text(status)
+
+    def tab(self, title):
+        self.root.get_by_role("tab", name=title).first.click()
+
+    @property
+    def loss(self):
+        return self.root.locator("[data-key=loss] .js-plotly-plot")
+
+    def steps_drawn(self):
+        self.loss.scroll_into_view_if_needed()  # a chart that is out of sight is not redrawn
+        return self.loss.evaluate("plot => plot._fullData?.find(line => line.meta === 'train/loss')?.x.length ?? 0")
+
+    def point_at(self, plot, x, y, axis="yaxis"):
+        """Move the mouse to a place in a chart's own coordinates."""
+        plot.scroll_into_view_if_needed()
+        place = plot.evaluate(
+            """(plot, [x, y, axis]) => {
+                const {left, top} = plot.getBoundingClientRect(), {xaxis, [axis]: yaxis} = plot._fullLayout;
+                return [left + xaxis._offset + xaxis.d2p(x), top + yaxis._offset + yaxis.d2p(y)];
+            }""",
+            [x, y, axis],
+        )
+        self.page.mouse.move(*place, steps=2)
+        return place
+
+    def click_spike(self, run):
+        """Click the highest loss after the first step, which lies on the chart's edge, and give its step."""
+        losses = run.history("train/loss").set_index("step")["value"].iloc[1:-1]
+        self.page.mouse.click(*self.point_at(self.loss, int(losses.idxmax()), losses.max()))
+        expect(self.root.locator(".tl-step")).to_contain_text(f"Step {losses.idxmax()}:")
+        return losses.idxmax()
+
+    def sound(self, role):
+        audio = self.root.locator(f".tl-clip[data-role='{role}']:visible audio").first
+        return audio.evaluate("audio => ({paused: audio.paused, time: audio.currentTime})")
+
+    def play(self, role):
+        self.button(f"Play {role}").first.click()
+        self.until(lambda: self.sound(role)["time"] > 0)

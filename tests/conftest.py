@@ -12,3 +12,26 @@ def pytest_runtest_setup(item):
 
         if torch.cuda.device_count() < mark.args[0]:
             pytest.skip(f"needs {mark.args[0]} CUDA devices")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from browser import CHROMIUM, chromium
+
+    if not CHROMIUM:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("The browser tests need chromium on the PATH.")
+    with chromium() as launched:
+        yield launched
+
+
+@pytest.fixture(scope="module")
+def lab_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("lab")
+
+
+@pytest.fixture(scope="module")
+def open_notebook(browser, lab_folder):
+    from browser import Notebook, jupyterlab
+
+    with jupyterlab(lab_folder) as address:
+        yield lambda name, **options: Notebook(browser, address(name), **options)

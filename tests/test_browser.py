@@ -1,12 +1,11 @@
 """The tour and the dashboard, in a real JupyterLab and a real Chromium."""
 
-import os
 import re
 from pathlib import Path
 
 import nbformat
 import pytest
-from browser import CHROMIUM, Notebook, chromium, expect, jupyterlab, until, write_notebook
+from browser import Panel, expect, write_notebook
 
 import trainlab as tl
 
@@ -15,84 +14,6 @@ HOSTILE = '<img src=x onerror="alert(1)">&$x$.wav'  # the name of a sample in nb
 # As on a slow machine, no widget's script loads within anywidget's two seconds.
 SLOW = "const {timeout} = AbortSignal; AbortSignal.timeout = ms => ms == 2000 ? late : timeout.call(AbortSignal, ms);"
 SLOW += "const late = {addEventListener: (_, give_up) => give_up()}"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not CHROMIUM:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("The browser tests need chromium on the PATH.")
-    with chromium() as launched:
-        yield launched
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("lab")
-
-
-@pytest.fixture(scope="module")
-def open_notebook(browser, folder):
-    with jupyterlab(folder) as address:
-        yield lambda name: Notebook(browser, address(name))
-
-
-class Panel:
-    """A dashboard, as its user meets it."""
-
-    def __init__(self, cell):
-        self.root, self.page = cell.locator(".tl-panel").first, cell.page
-
-    def until(self, condition):
-        return until(condition, lambda seconds: self.page.wait_for_timeout(1000 * seconds))
-
-    def button(self, label):
-        return self.root.get_by_role("button", name=label, exact=True)
-
-    def press(self, label, status):
-        self.button(label).click()
-        self.reaches(status)
-
-    def reaches(self, status):
-        expect(self.root.locator(".tl-status").first).to_have_text(status)
-
-    def tab(self, title):
-        self.root.locator(".lm-TabBar-tab", has_text=title).click()
-
-    @property
-    def loss(self):
-        return self.root.locator("[data-key=loss] .js-plotly-plot")
-
-    def steps_drawn(self):
-        self.loss.scroll_into_view_if_needed()  # a chart that is out of sight is not redrawn
-        return self.loss.evaluate("plot => plot._fullData?.find(line => line.meta === 'train/loss')?.x.length ?? 0")
-
-    def point_at(self, plot, x, y, axis="yaxis"):
-        """Move the mouse to a place in a chart's own coordinates."""
-        plot.scroll_into_view_if_needed()
-        place = plot.evaluate(
-            """(plot, [x, y, axis]) => {
-                const {left, top} = plot.getBoundingClientRect(), {xaxis, [axis]: yaxis} = plot._fullLayout;
-                return [left + xaxis._offset + xaxis.d2p(x), top + yaxis._offset + yaxis.d2p(y)];
-            }""",
-            [x, y, axis],
-        )
-        self.page.mouse.move(*place, steps=2)
-        return place
-
-    def click_spike(self, run):
-        """Click the highest loss after the first step, which lies on the chart's edge, and give its step."""
-        losses = run.history("train/loss").set_index("step")["value"].iloc[1:-1]
-        self.page.mouse.click(*self.point_at(self.loss, int(losses.idxmax()), losses.max()))
-        expect(self.root.locator(".tl-step")).to_contain_text(f"Step {losses.idxmax()}:")
-        return losses.idxmax()
-
-    def sound(self, role):
-        audio = self.root.locator(f".tl-clip[data-role='{role}']:visible audio").first
-        return audio.evaluate("audio => ({paused: audio.paused, time: audio.currentTime})")
-
-    def play(self, role):
-        self.button(f"Play {role}").first.click()
-        self.until(lambda: self.sound(role)["time"] > 0)
 
 
 def short_tour(path):
@@ -107,12 +28,12 @@ def short_tour(path):
     return [cell.source for cell in tour.cells if cell.cell_type == "code"]
 
 
-def test_tour(folder, open_notebook):
-    settings, start, pause_and_resume, *rest, own_model = short_tour(folder / "index.ipynb")
+def test_tour(lab_folder, open_notebook):
+    settings, start, pause_and_resume, *rest, own_model = short_tour(lab_folder / "index.ipynb")
     notebook = open_notebook("index.ipynb")
     notebook.run(settings)
     panel = Panel(cell := notebook.run(start))
-    run = tl.Run.open(folder / "runs/tour")
+    run = tl.Run.open(lab_folder / "runs/tour")
 
     drawn = panel.until(panel.steps_drawn)
     panel.until(lambda: panel.steps_drawn() > max(drawn, 8))
@@ -183,7 +104,7 @@ def test_tour(folder, open_notebook):
     expect(own.locator(".tl-panel")).to_have_count(1)
 
     notebook.command("docmanager:save")
-    assert (folder / "index.ipynb").stat().st_size < 2e6
+    assert (lab_folder / "index.ipynb").stat().st_size < 2e6
     notebook.page.add_init_script(SLOW)
     notebook.page.reload()
     notebook.ready()
@@ -217,9 +138,9 @@ class Hold(tl.Plugin):
 """
 
 
-def test_blocking_fit_incidents_and_names_as_text(browser, folder, open_notebook):
+def test_blocking_fit_incidents_and_names_as_text(browser, lab_folder, open_notebook):
     fit = "toy_trainer('toy', train=Spoilt(32, faulty=True), plugins=[Hold()], progress=True).fit(epochs=5)"
-    write_notebook(folder / "toy.ipynb", TOYS, fit, "tl.write_report(_, 'toy.html')")
+    write_notebook(lab_folder / "toy.ipynb", TOYS, fit, "tl.write_report(_, 'toy.html')")
     notebook = open_notebook("toy.ipynb")
     notebook.page.evaluate(f"() => {{{SLOW}}}")
     notebook.run("class Spoilt")
@@ -227,13 +148,13 @@ def test_blocking_fit_incidents_and_names_as_text(browser, folder, open_notebook
     panel.until(lambda: panel.steps_drawn() == 20)
     expect(panel.root).to_contain_text("The buttons cannot respond")
     expect(panel.button("Pause")).to_be_disabled()
-    (folder / "go-on").touch()
+    (lab_folder / "go-on").touch()
     panel.reaches("finished")
     notebook.run("write_report")
     expect(cell.locator(".tl-panel")).to_have_count(1)
     expect(panel.root.locator(".tl-chart-title", has_text=HOSTILE)).to_be_visible()
 
-    run = tl.Run.open(folder / "toy")
+    run = tl.Run.open(lab_folder / "toy")
     panel.click_spike(run)
     expect(panel.root.locator(".tl-step .tl-selected")).to_contain_text(HOSTILE)
 
@@ -245,10 +166,11 @@ def test_blocking_fit_incidents_and_names_as_text(browser, folder, open_notebook
     expect(panel.root.locator(".tl-flag:visible")).to_contain_text(["NaN or infinite"])
 
     panel.tab("Suspects")
-    suspect = run.suspects().set_index("sample").query("set == 'train'").loc[HOSTILE]
     plot = panel.root.locator("[data-key=Samples] .js-plotly-plot")
     expect(plot.locator(".point").first).to_be_visible()
-    panel.point_at(plot, float(suspect["variability"]), float(suspect["mean_loss"]))
+    place = "plot => ['x', 'y'].map(axis => plot._fullData.find(one => one.name === 'flagged')[axis][AT])"
+    flagged = run.suspects().dropna(subset="mean_loss").query("flagged")["sample"].tolist()
+    panel.point_at(plot, *plot.evaluate(place.replace("AT", str(flagged.index(HOSTILE)))))
     expect(plot.locator(".hovertext")).to_contain_text(HOSTILE)
     assert notebook.page.locator("img[src=x]").count() == 0
     notebook.page.close()
@@ -256,21 +178,21 @@ def test_blocking_fit_incidents_and_names_as_text(browser, folder, open_notebook
     report, fetched = Panel(browser.new_page().locator("html")), []
     report.root = report.page.locator("body")
     report.page.on("request", lambda request: fetched.append(request.url))
-    report.page.goto((folder / "toy.html").as_uri())
+    report.page.goto((lab_folder / "toy.html").as_uri())
     report.until(lambda: report.steps_drawn() == run.step)
     report.play("output")
     expect(report.root.get_by_role("cell", name=HOSTILE, exact=True).first).to_be_visible()
-    assert [url for url in fetched if not url.startswith("data:")] == [(folder / "toy.html").as_uri()]
+    assert [url for url in fetched if not url.startswith("data:")] == [(lab_folder / "toy.html").as_uri()]
     report.page.emulate_media(color_scheme="dark")
     expect(report.root).to_have_css("color", "rgb(255, 255, 255)")
     expect(report.root).to_have_css("background-color", re.compile(r"^rgb\(\d\d?, \d\d?, \d\d?\)$"))
     report.page.close()
 
 
-def test_meshes_are_drawn_and_the_latent_slider_moves_them(folder, open_notebook):
-    options = {"data.cache": folder / "cache", "data.frequencies": 128, "progress": False, "threads": 1}
-    tl.recipe("mesh", options, steps=2, run_dir=folder / "mesh").fit()
-    write_notebook(folder / "mesh.ipynb", "import trainlab as tl\ntl.Run.open('mesh')")
+def test_meshes_are_drawn_and_the_latent_slider_moves_them(lab_folder, open_notebook):
+    options = {"data.cache": lab_folder / "cache", "data.frequencies": 128, "progress": False, "threads": 1}
+    tl.recipe("mesh", options, steps=2, run_dir=lab_folder / "mesh").fit()
+    write_notebook(lab_folder / "mesh.ipynb", "import trainlab as tl\ntl.Run.open('mesh')")
     panel = Panel(open_notebook("mesh.ipynb").run("Run.open"))
     panel.tab("Previews")
     (plot := panel.root.locator("[data-key=mesh] .js-plotly-plot")).scroll_into_view_if_needed()

@@ -59,11 +59,14 @@ from .trackers.syncing import sync as sync
 from .trackers.tensorboard import TensorBoard as TensorBoard
 from .trackers.wandb import WandB as WandB
 from .trainer.api import Trainer as Trainer
+from .trainer.kernel import live_runs as live_runs
+from .trainer.kernel import stop_all as stop_all
 from .ui.listening import listen as listen
 from .ui.media import image_media as image_media
 from .ui.media import register_viewer as register_viewer
 from .ui.plots import Plot as Plot
 from .ui.report import export_history as export_history
 from .ui.report import write_report as write_report
+from .ui.tabs import register_tab as register_tab
 
 __version__: str

@@ -22,13 +22,12 @@ class Spectrogram(NamedTuple):
 
 def spectrogram_db(samples: Any, sample_rate: int, *, floor_db: float = -120.0, max_frames: int = 4000) -> Spectrogram:
     """The spectrogram of a clip, mixed to mono, where a full-scale sine is 0 dB. NaN and inf are drawn as silence."""
-    import librosa
-
     channels = np.atleast_2d(resample(samples, sample_rate, sample_rate))
     mono = np.nan_to_num(channels, nan=0, posinf=0, neginf=0).mean(axis=0, dtype=np.float64)
     size = 2 ** max(4, round(math.log2(0.032 * sample_rate)))
     hop = max(size // 4, len(mono) // max_frames + 1)
-    spectrum = librosa.stft(np.pad(mono, size // 2), n_fft=size, hop_length=hop, center=False)
-    db = librosa.amplitude_to_db(np.abs(spectrum) / (size / 4), amin=10 ** (floor_db / 20), top_db=None)
-    times = np.arange(db.shape[1]) * hop / sample_rate
-    return Spectrogram(times, librosa.fft_frequencies(sr=sample_rate, n_fft=size), db.astype(np.float32))
+    frames = np.lib.stride_tricks.sliding_window_view(np.pad(mono, size // 2), size)[::hop]
+    amplitudes = np.abs(np.fft.rfft(frames * np.hanning(size + 1)[:-1])).T / (size / 4)
+    db = 20 * np.log10(np.maximum(amplitudes, 10 ** (floor_db / 20)))
+    times = np.arange(len(frames)) * hop / sample_rate
+    return Spectrogram(times, np.fft.rfftfreq(size, 1 / sample_rate), db.astype(np.float32))

@@ -148,12 +148,20 @@ class Health(Plugin):
             self.on_probation = None
         elif self.on_probation and training.step - self.on_probation.step >= self.PROBATION:
             self.healthy, self.on_probation = self.on_probation, None
+            self._publish(training)
         if not self.on_probation and self._interval.is_due(training.step, training.ended_epoch):
             self.on_probation = Checkpoint(training.branch, training.step)
             training.save()
 
     def on_rollback(self, training: TrainState) -> None:
         self.healthy, self.on_probation = Checkpoint(training.branch, training.step), None
+        self._publish(training)
+
+    def _publish(self, training: TrainState) -> None:
+        if training.writer:
+            training.writer.describe(healthy=list(self.healthy))
+
+    on_start = _publish
 
     def forget_levels(self) -> None:
         """Start the detectors afresh, because what is usual has changed."""

@@ -132,6 +132,8 @@ class Quarantine(Plugin):
 
     def on_start(self, training: TrainState) -> None:
         self.publish(training)
+        if writer := training.writer:
+            writer.later(lambda _: writer.folder.keep_exclusions(self._excluded))
         self._unmet = {*self._unlisted(self._excluded)} if self.exclude else set()
         self._start = training.step, training.epoch + 1 + (training.row_epoch > training.epoch)
         if self._unmet and None not in self._names.values():

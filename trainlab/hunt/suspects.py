@@ -6,7 +6,7 @@ __all__ = ['notes_in', 'rank_suspects', 'rank_scanned']
 # %% ../../nbs/hunt/suspects.ipynb #d9e0271c
 import warnings
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,6 +20,7 @@ from ..errors import TrainlabWarning
 from .dynamics import summarise, weigh_dynamics
 from .evidence import MOST_CLIPS, Evidence, keep_clips, keep_evidence, kept_evidence
 from .findings import CERTAIN, Findings, worst_first
+from .recordings import recordings_of
 from ..loop.scores import AWAY, Scores
 from ..store import queries
 from ..store.folder import RunFolder
@@ -234,21 +235,21 @@ def rank_suspects(
     table = _ranked(kept, _trainer_options(folder), checks, progress)
     for role, one in kept.items():
         if one.inspected and checks:
-            _keep(folder, role, one, table["sample"][table["flagged"] & (table["set"] == role)][:MOST_CLIPS])
+            _keep(folder, role, one, table[table["flagged"] & (table["set"] == role)].head(MOST_CLIPS))
     return table
 
 
-def _keep(folder: RunFolder, role: str, one: _Set, flagged: Iterable[str]) -> None:
+def _keep(folder: RunFolder, role: str, one: _Set, flagged: pd.DataFrame) -> None:
     from trainlab.data.seeds import kept_generators, seed_at
 
     assert one.evidence is not None
     keep_evidence(folder, role, one.evidence)
     indexes, items = dict(zip(one.evidence.names, one.evidence.indexes, strict=True)), {}
-    for name in flagged:
+    for name, reasons in zip(flagged["sample"], flagged["reasons"], strict=True):
         own = name if name in indexes else name.removeprefix(f"{role}/")
         with kept_generators(), suppress(Exception):  # a sample that cannot be loaded has that among its reasons
             seed_at(0, "inspect", indexes[own], 0)
-            items[own] = _indexed(one)[indexes[own]]
+            items[own] = recordings_of(dataset := _indexed(one), indexes[own], reasons, 20) or dataset[indexes[own]]
     keep_clips(folder, role, items)
 
 # %% ../../nbs/hunt/suspects.ipynb #1ade9113

@@ -9,6 +9,7 @@ import json
 import os
 import time
 import uuid
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -113,6 +114,16 @@ class RunFolder:
     def names_by_position(self) -> bool:
         """Whether the run names the samples of a `Subset` by their places in that, as one begun in format 1 does."""
         return self.exists() and (self.about()["trainlab_format"] == 1 or self.about().get("names_by_position", False))
+
+    def keep_exclusions(self, names: Collection[str]) -> None:
+        """Say which names the `exclude` option now leaves out."""
+        if {*names} != self.exclusions():
+            write_atomic(self.path / "source" / "exclusions.json", json.dumps(sorted(names)).encode())
+
+    def exclusions(self) -> set[str]:
+        """Those names, with their accents composed."""
+        path = self.path / "source" / "exclusions.json"
+        return {*json.loads(path.read_bytes())} if path.is_file() else set()
 
     def migrate(self) -> None:
         """Bring a run of an earlier format up to date. Only the holder of the lock may."""

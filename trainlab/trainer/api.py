@@ -42,6 +42,7 @@ from .commands import Commands
 from .engine import Engine
 from .fork import copied_config, forking, quarantine_of
 from .inference import borrowed_weights, predict, record_test, score
+from .kernel import note_started, stop_leftovers
 from .launch import closing_line, note_trained, open_engine, short_path
 from .replay import past_batches, replay_step, sample_named
 from .scan import scan
@@ -62,6 +63,9 @@ def _takes_arguments_of(
         return method
 
     return decorate
+
+
+_LENGTHS = ("steps", "epochs", "minutes")
 
 
 def _say(*lines: str) -> None:
@@ -166,6 +170,7 @@ class Trainer:
         goal = Goal(steps, epochs, minutes, patience, min_delta, targets or ()).over(self.config.goal)
         if not goal:
             raise TrainlabError("Say when to stop: fit(epochs=10), or steps=, minutes=, patience= or targets=.")
+        stop_leftovers()
         return self._train(goal, resume)
 
     def start(
@@ -179,19 +184,23 @@ class Trainer:
         targets: Sequence[str] = (),
         resume: bool | None = None,
         exclusive: bool = False,
+        alongside: bool = False,
     ) -> Run:
-        """As `fit`, but in the background, and without a limit if none is given. `exclusive` waits while cells run."""
+        """As `fit`, but in the background, and without a limit if none is given. `exclusive` waits while cells run.
+
+        What this cell of a notebook started when it last ran is stopped, unless `alongside` is true.
+        """
         goal = Goal(steps, epochs, minutes, patience, min_delta, targets or ()).over(self.config.goal)
-        return self._start(goal, resume, exclusive)
+        return self._start(goal, resume, exclusive, alongside)
 
     def resume(self) -> Run:
         """Carry on in the background, whether paused or stopped."""
-        return self._start(self._last_goal(), None, exclusive=False)
+        return self._start(self._last_goal(), None, exclusive=False, alongside=True)
 
     def pause(self) -> None:
         """Pause after the step in hand, and save."""
         if self.engine and self.live:
-            self.engine.control.pause()
+            self.engine.control.pause(by_itself=self.engine.control.gate.on_training_thread)
 
     def advance(self, steps: int = 1) -> None:
         """Take `steps` more steps and return."""
@@ -209,13 +218,23 @@ class Trainer:
             self.engine.control.stop()
 
     def wait(self, timeout: float | None = None) -> Run | None:
-        """Wait until background training ends, or is paused, and raise whatever it raised. An interrupt stops it."""
-        if self._thread:
-            gate = self._thread.gate
+        """Wait until background training ends, and raise whatever it raised. An interrupt stops it.
+
+        A run that you have paused is resumed, unless there is a `timeout`. If the guard or a plugin pauses it, this
+        warns and returns.
+        """
+        if self._thread and self.engine:
+            control = self.engine.control
+            if timeout is None and self.live and not (control.gate.allowed or control.paused_itself):
+                _say(f"The run was paused at step {self.step}. wait() resumes it.")
+                control.resume()
             try:
-                gate.wait_until(lambda: gate.allowed == 0, timeout)
+                control.gate.wait_until(lambda: control.paused_itself and not control.gate.allowed, timeout)
             except KeyboardInterrupt:
                 self.stop()
+            if self.live and control.paused_itself and not control.gate.allowed:
+                cause = self.status.reason or "A plugin asked for that."
+                warnings.warn(f"Training is not over: it is paused at step {self.step}. {cause}", TrainlabWarning, 2)
         self._raise_any_error()
         return self.run
 
@@ -287,13 +306,16 @@ class Trainer:
                 print(closing_line(engine, run), flush=True)
         return run
 
-    def _start(self, goal: Goal, resume: bool | None, exclusive: bool) -> Run:
+    def _start(self, goal: Goal, resume: bool | None, exclusive: bool, alongside: bool) -> Run:
         if launched()[1] > 1:  # there is no notebook to keep free, and each rank's thread would stop at another step
             return self._train(goal, resume)
         if self.engine and self.run and self.live and goal == self.engine.goal and resume is not False:
             self.engine.control.resume()
             return self.run
+        if not alongside:
+            stop_leftovers()
         engine, run, _ = self._open(goal, resume, quiet=True, background=True)
+        note_started(self)
         self._thread = BackgroundThread(self._noting_where()(engine.run), engine.control.gate, exclusive)
         return run
 
@@ -355,12 +377,16 @@ class Trainer:
     def fork(
         self, checkpoint: str | int = "latest", run_dir: str | os.PathLike[str] | None = None, **options: Any
     ) -> "Trainer":
-        """A new trainer on a copy of the run up to `checkpoint`. `options` are `lr`, the Trainer's, or the recipe's."""
+        """A new trainer on a copy of the run up to `checkpoint`.
+
+        `options` are `lr`, a new length as `steps`, `epochs` or `minutes`, and the Trainer's or the recipe's own.
+        """
         return self._own_run().attach(self).fork(checkpoint, run_dir, **options)
 
     def branched(self, run: Run, checkpoint: str | int, run_dir: Any, options: dict[str, Any]) -> "Trainer":
         """The work of `fork`, for a run that this trainer fits."""
         lr = options.pop("lr", None)
+        lengths = {key: options.pop(key) for key in _LENGTHS if key in options and not self.config.recipe}
         with self.paused():
             if self.engine and self.live:
                 self.engine.checkpointer.prepare_fork(save=checkpoint == "latest")
@@ -370,7 +396,8 @@ class Trainer:
                 child = object.__new__(Trainer)  # first, since the user's code may refer to its trainer
                 Trainer.__init__(child, **vars(copied_config(self.config, {id(self): child})))
                 child.configure(**options)
-            goal = child.config.goal if options.keys() & {"goal", "steps", "epochs", "minutes"} else self._last_goal()
+            goal = child.config.goal if options.keys() & {"goal", *_LENGTHS} else self._last_goal()
+            goal = Goal(**lengths).over(goal)
         held = quarantine_of(run.folder)
 
         def set_up(commands: Commands) -> None:

@@ -6,6 +6,7 @@ __all__ = ['Commands']
 # %% ../../nbs/trainer/commands.ipynb #ee97f3c0
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +26,12 @@ from .checkpointer import Checkpointer
 # %% ../../nbs/trainer/commands.ipynb #af369a05
 def _rates(optimizer: Optimizer) -> dict[str, float]:
     return {group_name(group, number): float(group["lr"]) for number, group in enumerate(optimizer.param_groups)}
+
+
+def _is_rate(lr: Any) -> bool:
+    with suppress(TypeError, ValueError):
+        return 0 < float(lr) < math.inf
+    return False
 
 
 def _group_number(optimizer: Optimizer, group: int | str | None) -> int:
@@ -75,8 +82,8 @@ class Commands:
         self, lr: float, optimizer: str | None = None, group: int | str | None = None, now: bool = False
     ) -> list[str]:
         """Do what `Trainer.set_lr` says. Returns a line for each optimizer, which says what was done."""
-        if not 0 < float(lr) < math.inf:
-            raise TrainlabError(f"The learning rate must be above zero, not {lr!r}.")
+        if not _is_rate(lr):
+            raise TrainlabError(f"The learning rate must be a number above zero, not {lr!r}.")
         if optimizer is not None and optimizer not in self.state.optimizers:
             raise unknown_name("optimizer", optimizer, self.state.optimizers)
         chosen = {name: one for name, one in self.state.optimizers.items() if optimizer in (None, name)}

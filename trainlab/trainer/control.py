@@ -38,11 +38,13 @@ class Control:
         self._deferred: deque[Callable[[], object]] = deque()
         self._requests: list[tuple[str, dict[str, Any]]] = []
         self._flushed_at = time.monotonic()
+        self.paused_itself = False  # whether the latest pause was the guard's or a plugin's
 
     # For any thread
 
-    def pause(self) -> None:
-        """Pause after the step in hand, and wait until that is saved."""
+    def pause(self, by_itself: bool = False) -> None:
+        """Pause after the step in hand, and wait until that is saved. `by_itself`, a plugin is asking."""
+        self.paused_itself = by_itself
         self.gate.allow(0)
         self.gate.wait_until(lambda: self.state.status.name == "paused" or self.gate.allowed != 0)
 
@@ -116,7 +118,7 @@ class Control:
         if state.dist.size > 1 and with_ranks:
             self._agree()
         if state.status.name == "pausing" and self.background:
-            self.gate.allow(0)
+            self.pause(by_itself=True)
         elif state.status.name == "pausing":  # nobody is there to resume it
             state.status = Status("stopped", state.status.reason)
 

@@ -197,9 +197,8 @@ class Engine:
         state.inventory.open()
         record_baseline(self.validator, components.config.baseline)
         if state.writer:
-            state.writer.describe(
-                total_steps=components.total_steps(self.goal), steps_per_epoch=components.steps_per_epoch
-            )
+            lengths = {"total_steps": components.total_steps(self.goal), "total_minutes": self.goal.minutes}
+            state.writer.describe(steps_per_epoch=components.steps_per_epoch, **lengths)
         state.timer.lap(None)
         state.call_hook("on_start")
         self.checkpointer.after_start()

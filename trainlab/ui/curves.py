@@ -4,6 +4,7 @@
 __all__ = ['quantities', 'Look', 'Reader', 'curve', 'chart', 'event_words', 'run_figures']
 
 # %% ../../nbs/ui/curves.ipynb #1aaaf9d8
+import math
 import re
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -153,6 +154,8 @@ def chart(title: str, traces: list[Figure], look: Look, note: str = "") -> Figur
     layout = drawing["layout"]
     layout["showlegend"] = sum(line.get("showlegend", True) for line in traces) > 1
     layout["yaxis2"] = {"overlaying": "y", "range": [0, 1], "visible": False, "fixedrange": True}
+    if not log and len(distinct := np.unique(values[np.isfinite(values)])) == 1 and distinct[0]:
+        layout["yaxis"]["range"] = sorted([0.0, 2 * float(distinct[0])])  # plotly would show from -1 to 1
     layout["xaxis"] |= {"range": list(look.window)} if look.window else {"autorange": True}
     return drawing
 
@@ -202,17 +205,29 @@ def _marks(reader: Reader, look: Look) -> list[Figure]:
     return traces
 
 
+def _abandoned(reader: Reader, look: Look) -> list[Figure]:
+    """The losses that rollbacks left behind. On a linear scale they are cut off a little above the current ones."""
+    kept, traces = reader.points("train/loss")["value"], []
+    kept = kept[np.isfinite(kept)]
+    for at, left in enumerate(reader.abandoned("train/loss")):
+        reference = kept if len(kept) else left["value"][:1]
+        reach = math.inf if look.log else max(np.ptp(reference), np.abs(reference).max()) / 2
+        values = left["value"].clip(reference.min() - reach, reference.max() + reach)
+        style: dict[str, Any] = {"opacity": 0.5, "legendgroup": "abandoned", "showlegend": not at}
+        style |= {"text": [*map(words, left["value"])], "hovertemplate": "%{text}<extra>rolled back</extra>"}
+        traces.append(trace("rolled back", reader.x(left, look), values, GREY, width=1, **style))
+    return traces
+
+
 def run_figures(reader: Reader, look: Look, containing: str = "", most: int = 24) -> list[Figure]:
-    """A figure for each of the first `most` quantities whose title has `containing` in it."""
+    """A figure for each of the first `most` quantities with `containing` in its title or history names."""
     grouped, figures = quantities(reader.names) or {"loss": {}}, []
     roles = list(dict.fromkeys(["train", "valid", *(role for names in grouped.values() for role in names)]))
-    titles = [title for title in grouped if containing.lower() in title.lower()][:most]
+    wanted = containing.strip().lower()
+    titles = [title for title, names in grouped.items() if wanted in "\n".join([title, *names.values()]).lower()][:most]
     reader.read_ahead(name for title in titles for name in grouped[title].values())
     for title in titles:
-        traces, notes = [], []
-        for at, left in enumerate(reader.abandoned("train/loss") if title == "loss" and not look.window else ()):
-            style: dict[str, Any] = {"opacity": 0.5, "legendgroup": "abandoned", "showlegend": not at}
-            traces.append(trace("rolled back", reader.x(left, look), left["value"], GREY, width=1, **style))
+        traces, notes = _abandoned(reader, look) if title == "loss" and not look.window else [], []
         for role, name in grouped[title].items():
             traces += curve(reader, name, role, COLOURS[roles.index(role) % len(COLOURS)], look)
             if name != "train/epoch_loss" and (last := reader.history.value(name, reader.line)) is not None:

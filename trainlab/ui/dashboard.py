@@ -14,6 +14,7 @@ from typing import Any
 import ipywidgets as widgets
 from IPython import get_ipython
 
+from ..errors import format_names
 from ..store import queries
 from .curves import Look, Reader, quantities, run_figures
 from .incidents import Incidents
@@ -24,6 +25,7 @@ from .previews import Previews, preview_media, preview_steps
 from .samples import StepPane
 from .steering import LIVE, Controls, status_of
 from .suspects import Suspects
+from .tabs import Tabs, UsersTab, users_tabs
 from .views import Panel, View, button, row, set_shown, trouble
 
 # %% ../../nbs/ui/dashboard.ipynb #0f35046f
@@ -57,6 +59,7 @@ class Following(Panel):
     """A panel that follows live runs. Subclasses define `draw`, which says whether any still is."""
 
     SECONDS_BETWEEN_SNAPSHOTS = 20
+    AWAITS_RESTART = False  # whether, once displayed, it goes on watching runs that have ended
 
     def __init__(self) -> None:
         super().__init__()
@@ -91,9 +94,20 @@ class Following(Panel):
             except Exception as error:  # such as a run folder that has been deleted
                 self.is_live = False
                 self.fault.show(trouble(error))
-            if self.is_live and self._thread is None:
+            self.beat(self.is_live)
+            if self._follows and self._thread is None:
                 self._thread = threading.Thread(target=self._follow, name="trainlab-dashboard", daemon=True)
                 self._thread.start()
+
+    @property
+    def _follows(self) -> bool:
+        return not self.closed and (self.is_live or (self.AWAITS_RESTART and self._displayed and bool(self._shell)))
+
+    def _has_changed(self) -> bool:
+        try:
+            return self._saved != self.state()
+        except ValueError:
+            return False
 
     def _follow(self) -> None:
         rest, began = 0.5, time.monotonic()
@@ -101,20 +115,17 @@ class Following(Panel):
             self._wake.wait(rest)
             started = time.thread_time()
             with self._lock:
-                self.refresh()
-                if time.monotonic() > began + 6:
+                if self.is_live or self._has_changed():
+                    self.refresh()
+                if self.is_live and time.monotonic() > began + 6:
                     self.remind()
-                if self.closed or not self.is_live:
+                if not self._follows:
                     self._thread = None
                     return
-            rest = min(max(0.9, 25 * (time.thread_time() - started)), 3)
+            rest = min(max(0.9, 40 * (time.thread_time() - started)), 3) if self.is_live else 2
 
     def _after_cell(self, _: object) -> None:
-        try:
-            changed = not self.is_live and self._saved != self.state()
-        except ValueError:
-            changed = False
-        if changed:
+        if not self.is_live and self._has_changed():
             self.refresh()
 
     def close(self) -> None:
@@ -135,8 +146,18 @@ _MOST_IDLE = 5  # dashboards of ended runs: each holds its trainer, and so its m
 _displayed: list["Dashboard"] = []
 
 
+def _snapshot_warning(run: Any, status: str) -> str:
+    return (
+        f"This is a snapshot, not the live dashboard. This page last heard from its kernel at "
+        f"{time.strftime('%H:%M:%S on %Y-%m-%d')}, when the run was {status}. If a cell is busy, the dashboard returns "
+        f"when it ends. Otherwise run the cell again, or see where the run stands with tl.Run.open({str(run.path)!r})."
+    )
+
+
 class Dashboard(Following):
     """The dashboard of a run. While it is `blocked`, a cell is busy and the buttons cannot respond."""
+
+    AWAITS_RESTART = True
 
     def __init__(self, run: Any, blocked: bool = False) -> None:
         super().__init__()
@@ -151,9 +172,10 @@ class Dashboard(Following):
             button("Write a report", lambda: self._keep("html")), button("Export CSV", lambda: self._keep("csv"))
         )
         curves = widgets.VBox([self.bar, self.loss, self.step, self.others])
-        panes = [curves, self.previews, self.suspects, self.incidents, widgets.VBox([keep, self.kept, self.details])]
-        self.tabs = widgets.Tab(panes, titles=["Curves", "Previews", "Suspects", "Incidents", "Details"])
-        self.tabs.observe(self._tab_opened, "selected_index")
+        about = widgets.VBox([keep, self.kept, self.details])
+        panes = {"Curves": curves, "Previews": self.previews, "Suspects": self.suspects, "Incidents": self.incidents}
+        panes |= {"Details": about} | {title: UsersTab(run, draw) for title, draw in users_tabs.items()}
+        self.tabs, self._drawers = Tabs(panes, self._tab_opened), {curves: self._curves, about: self._details}
         self.body.children = [self.head, self.fault, self.controls, self.tabs]
         self._most = _MOST_CHARTS
 
@@ -170,7 +192,7 @@ class Dashboard(Following):
             old.close()
 
     def state(self) -> object:
-        return self.run.folder.history.position(), self.run.folder.about()
+        return self.run.folder.history.position(), self.run.folder.about(), status_of(self.run)
 
     def draw(self) -> bool:
         self.status = status_of(self.run)  # first, so that the last rows of a run that has ended are read
@@ -178,10 +200,9 @@ class Dashboard(Following):
         self.head.show(*heading(self.reader, self.status), *[text(_BLOCKED)] * self.blocked)
         self.controls.refresh(self.status, self.reader.about, self.blocked)
         count = queries.incident_count(self.reader.history)[0]
-        self.tabs.set_title(3, "Incidents" + f" ({count:,})" * bool(count))
-        [self._curves, self.previews.refresh, self.suspects.refresh, self.incidents.refresh, self._details][
-            self.tabs.selected_index or 0
-        ]()
+        self.tabs.annotate("Incidents", f"({count:,})" * bool(count))
+        pane = self.tabs.panes[self.tabs.selected]
+        (self._drawers.get(pane) or pane.refresh)()
         return self.status in LIVE
 
     def _curves(self) -> None:
@@ -190,20 +211,22 @@ class Dashboard(Following):
         occasion = f"{self.bar.look} {self.status} {self.reader.position.branch}"
         self.loss.show(charts(*figures[:1], occasion=occasion))
         hint = text(f"These are the first {_MOST_CHARTS} charts: type a name to find others." if more else _HINT)
+        if not figures:
+            hint = text(f"No curve matches '{self.bar.find.value}'. There are: {format_names(self.reader.names, 20)}.")
         self.others.show(charts(*figures[1:], occasion=occasion), hint)
         self.step.sample.refresh()
 
     def _details(self) -> None:
         self.details.show(*details(self.run))
 
-    def _tab_opened(self, _: object) -> None:
+    def _tab_opened(self) -> None:
         self.refresh()
-        if self.tabs.selected_index == 2 and not self.suspects.ranked:
+        if self.tabs.selected == "Suspects" and not self.suspects.ranked:
             self.suspects.rank()
 
     def _clicked(self, key: str, trace: str, value: float) -> None:
         if trace == "incident":
-            self.tabs.selected_index = 3
+            self.tabs.select("Incidents")
             self.incidents.table.select(int(value))
         else:
             self.step.show(int(value), trace)
@@ -226,7 +249,8 @@ class Dashboard(Following):
     def snapshot(self) -> list[Block]:
         with self._lock:
             blocks = [
-                *heading(self.reader, self.status),
+                *[text(_snapshot_warning(self.run, self.status), "tl-banner")] * (self.status in LIVE),
+                *heading(self.reader, f"was {self.status}" if self.status in LIVE else self.status),
                 charts(*run_figures(self.reader, Look(), most=min(self._most, 7))),
             ]
         if self.status not in LIVE and self._most > 1:

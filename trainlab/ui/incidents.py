@@ -40,7 +40,8 @@ def incident_blocks(incident: Any) -> list[Block]:
     """An incident's account of itself."""
     facts = {"verdict": incident.verdict, "operation": incident.where, "samples": incident.samples}
     table = pd.DataFrame([{name: fact or "none" for name, fact in (facts | {"action": incident.action}).items()}])
-    title = text(f"Incident {incident.id} at step {incident.step:,}: {incident.kind}", "tl-heading")
+    branch = f" of branch {incident.branch}" * bool(incident.branch)
+    title = text(f"Incident {incident.id} at step {incident.step:,}{branch}: {incident.kind}", "tl-heading")
     blocks = [title, text(incident.message, ""), markup(table_html(table))]
     return blocks + [charts(_layer_figure(incident.layers))] if len(incident.layers) else blocks
 
@@ -82,7 +83,7 @@ class Incidents(widgets.VBox):
             self._seen, incidents = now, self.run.incidents()
             self.said.show(text("Select one for its cause and its samples." if len(incidents) else "No incidents."))
             rows = incidents.set_index(incidents["id"].to_numpy()).iloc[::-1]
-            self.table.fill(rows, ["id", "step", "kind", "samples", "verdict", "action"])
+            self.table.fill(rows, ["id", "step", "branch", "kind", "samples", "verdict", "action"])
 
     def _select(self, chosen: pd.Series) -> None:
         try:

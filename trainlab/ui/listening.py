@@ -12,29 +12,39 @@ from typing import Any
 import numpy as np
 
 from ..audio.io import read_audio, resample
-from ..errors import TrainlabError
+from ..errors import TrainlabError, unknown_name
 from ..metrics.base import Metric
 from ..metrics.intelligibility import STOI
 from ..metrics.ratios import SISDR
+from .pages import Block, text
 from .player import Clip, player
 from .views import Blocks
 
 # %% ../../nbs/ui/listening.ipynb #461fb387
-def _clip(role: str, audio: Any, sample_rate: int | None) -> Clip:
+_MOST_CHANNELS = _MOST_ROWS = 8
+
+
+def _clips(role: str, audio: Any, sample_rate: int | None, first_axis: str | None) -> list[Clip]:
+    """One clip, or one for each row of a batch."""
     if isinstance(audio, str | os.PathLike):
         samples, sample_rate = read_audio(Path(audio).expanduser(), sample_rate, mono=False)
-    elif not sample_rate or sample_rate < 0:
+        return [Clip(samples[0] if len(samples) == 1 else samples, sample_rate)]
+    if not sample_rate or sample_rate < 0:
         raise TrainlabError(f"'{role}' is not a file, so say its rate: tl.listen(..., sample_rate=16000).")
-    else:
-        array = (audio if hasattr(audio, "detach") else np.asarray(audio)).squeeze()
-        if array.ndim not in (1, 2) or array.ndim == 2 and min(array.shape) > 8:
-            raise TrainlabError(
-                f"'{role}' has the shape {tuple(array.shape)}, which is not one clip of up to 8 channels. "
-                "From a batch, take one row."
-            )
-        samples = resample(array, sample_rate, sample_rate)
-        samples = samples.T if samples.ndim == 2 and len(samples) > max(8, samples.shape[1]) else samples
-    return Clip(np.array(samples[0] if samples.shape[:-1] == (1,) else samples), int(sample_rate))
+    array = audio if hasattr(audio, "detach") else np.asarray(audio)
+    looks_like_batch = array.ndim == 3 or (array.ndim == 2 and len(array) > 2 and array.shape[1] > _MOST_CHANNELS)
+    rows = array if first_axis == "batch" or (first_axis is None and looks_like_batch) else [array]
+    return [_one_clip(role, row.squeeze(), int(sample_rate)) for row in rows]
+
+
+def _one_clip(role: str, array: Any, sample_rate: int) -> Clip:
+    if array.ndim not in (1, 2) or array.ndim == 2 and min(array.shape) > _MOST_CHANNELS:
+        raise TrainlabError(
+            f"'{role}' has a clip of the shape {tuple(array.shape)}, which is not time and up to 8 channels."
+        )
+    samples = resample(array, sample_rate, sample_rate)
+    samples = samples.T if samples.ndim == 2 and len(samples) > max(_MOST_CHANNELS, samples.shape[1]) else samples
+    return Clip(np.array(samples), sample_rate)
 
 
 def _score(clips: dict[str, Clip], metrics: Sequence[Metric] | None) -> None:
@@ -52,21 +62,39 @@ def _score(clips: dict[str, Clip], metrics: Sequence[Metric] | None) -> None:
 
 # %% ../../nbs/ui/listening.ipynb #2f960e18
 def listen(
-    *audio: Any, sample_rate: int | None = None, metrics: Sequence[Metric] | None = None, start: float = 0, **named: Any
+    *audio: Any,
+    sample_rate: int | None = None,
+    metrics: Sequence[Metric] | None = None,
+    start: float = 0,
+    first_axis: str | None = None,
+    **named: Any,
 ) -> Blocks:
     """A player of arrays, tensors or files side by side, from `start` seconds on.
 
     Keywords name the versions. `input` and `output` add what was removed, and `target` adds `metrics` against it: by
-    default STOI and SI-SDR.
+    default STOI and SI-SDR. A batch gets a player for each row. Two rows are taken for stereo and more for a batch,
+    unless `first_axis` says "channels" or "batch".
     """
     given = {}
     for number, one in enumerate(audio, 1):
         name = Path(one).name if isinstance(one, str | os.PathLike) else f"clip {number}"
         given[f"{name} ({number})" if name in given else name] = one
-    clips = {role: _clip(role, one, sample_rate) for role, one in (given | named).items()}
-    if not clips or start < 0:
+    if first_axis not in (None, "batch", "channels"):
+        raise unknown_name("first_axis", str(first_axis), ["batch", "channels"])
+    versions = {role: _clips(role, one, sample_rate, first_axis) for role, one in (given | named).items()}
+    if not versions or start < 0:
         raise TrainlabError("Give some audio, and a start of 0 or more: tl.listen(input=noisy, output=denoised).")
-    for clip in clips.values():
-        clip.samples = clip.samples[..., int(start * clip.sample_rate) :]
-    _score(clips, metrics)
-    return Blocks([player(clips)], [player(clips, small=True)])
+    if len(sizes := {len(clips) for clips in versions.values()}) > 1:
+        raise TrainlabError(f"These are batches of different sizes: {sorted(sizes)}. Take one row of each.")
+    size, blocks, small = sizes.pop(), [], list[Block]()
+    for row in range(min(size, _MOST_ROWS)):
+        clips = {role: own[row] for role, own in versions.items()}
+        for clip in clips.values():
+            clip.samples = clip.samples[..., int(start * clip.sample_rate) :]
+        _score(clips, metrics)
+        title = [text(f"Row {row} of a batch of {size}", "tl-heading")] * (size > 1)
+        blocks += [*title, player(clips, start=start)]
+        small = small or [*title, player(clips, small=True, start=start)]
+    if any(clip.samples.ndim > 1 for clips in versions.values() for clip in clips) and size == 1 and not first_axis:
+        blocks.append(text('Its rows are played as channels. If they are a batch, pass first_axis="batch".'))
+    return Blocks(blocks, small)

@@ -6,7 +6,7 @@ __all__ = ['image_media', 'register_viewer', 'media_blocks', 'stored_media', 'sa
 # %% ../../nbs/ui/media.ipynb #3637ff13
 import io
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ import pandas as pd
 import soundfile
 from PIL import Image
 
+from ..hunt.recordings import Recording, places_in
 from ..store.writer import Media
 from .markup import data_url, table_html, tag, words
 from .meshes import mesh_figure
@@ -112,9 +113,17 @@ def _described(value: Any) -> str:
 
 
 def sample_blocks(
-    item: Any, name: str, dataset: Any = None, sample_rate: int | None = None, seconds: float = MAX_SECONDS
+    item: Any,
+    name: str,
+    dataset: Any = None,
+    sample_rate: int | None = None,
+    seconds: float = MAX_SECONDS,
+    reasons: Sequence[str] = (),
 ) -> list[Block]:
-    """Blocks that show one of a dataset's items."""
+    """Blocks that show one of a dataset's items, or its recordings with the places that `reasons` speak of."""
+    if isinstance(item, dict) and item and all(isinstance(one, Recording) for one in item.values()):
+        clips = {role: Clip(one.samples, one.sample_rate) for role, one in item.items()}
+        return [player(clips, name, seconds, marks=places_in(reasons), start=next(iter(item.values())).start)]
     # Imported here, so that a dashboard of curves opens without waiting for torch.
     from torch.utils import data
 

@@ -25,8 +25,10 @@ def facts(reader: Reader, status: str) -> dict[str, str]:
     speed = np.ptp(recent["step"]) / span if len(recent) and (span := np.ptp(recent["seconds"])) else None
     found |= {"steps a second": f"{speed:.3g}" if speed < 100 else f"{speed:,.0f}"} if speed else {}
     found["trained for"] = duration(seconds)
-    if speed and total and status in ("running", "paused"):
-        found["time left"] = duration(max(total - step, 0) / speed)
+    left = [(total - step) / speed] if speed and total else []
+    left += [60 * minutes - seconds] if (minutes := about.get("total_minutes")) else []
+    if left and status in ("running", "paused"):
+        found["time left"] = duration(max(min(left), 0))
     if monitor := about.get("keep", {}).get("monitor"):
         scores = reader.points(monitor)
         counted = ~np.isin(scores["step"], queries.incomplete_steps(reader.history, reader.line))
@@ -36,16 +38,23 @@ def facts(reader: Reader, status: str) -> dict[str, str]:
     return found
 
 
+_OF_NOW = ("time left", "steps a second")  # which a page hides when it has lost its kernel
+
+
 def heading(reader: Reader, status: str) -> list[Block]:
     """A run's name, status and progress."""
     about = reader.about
     pill = tag("span", status, "tl-status" + f" tl-status-{status}" * status.isalpha())
     cells = [f'<div class="tl-name">{tag("span", reader.run.path.name, "tl-heading")}{pill}</div>']
     cells += [
-        f'<div class="tl-fact">{tag("span", k, "tl-quiet")}{tag("b", v)}</div>'
+        f'<div class="tl-fact{" tl-now" * (k in _OF_NOW)}">{tag("span", k, "tl-quiet")}{tag("b", v)}</div>'
         for k, v in facts(reader, status).items()
     ]
-    done = min(reader.position.step / total, 1) if (total := about.get("total_steps")) else None
+    lengths = [
+        (reader.position.step, about.get("total_steps")),
+        (reader.position.seconds / 60, about.get("total_minutes")),
+    ]
+    done = max((min(part / whole, 1) for part, whole in lengths if whole), default=None)
     bar = "" if done is None else f'<div class="tl-bar"><div style="width: {done:.1%}"></div></div>'
     blocks = [markup(f'<div class="tl-head">{"".join(cells)}</div>{bar}')]
     if status == "failed":

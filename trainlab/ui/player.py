@@ -6,7 +6,7 @@ __all__ = ['MAX_SECONDS', 'Clip', 'player']
 # %% ../../nbs/ui/player.ipynb #0bbcc464
 import io
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -45,11 +45,17 @@ class Clip:
         """The size of its largest finite sample."""
         return float(np.abs(self.samples[np.isfinite(self.samples)]).max(initial=0))
 
-    def flags(self) -> list[str]:
-        """What a listener must be told."""
+    def unsound_spans(self) -> list[tuple[float, float]]:
+        """The first few stretches that are NaN or infinite, in seconds."""
+        bad = ~np.isfinite(np.atleast_2d(self.samples)).all(axis=0)
+        edges = np.flatnonzero(np.diff(bad, prepend=False, append=False))[:40] / self.sample_rate
+        return list(zip(edges[::2].tolist(), edges[1::2].tolist(), strict=True))
+
+    def flags(self, start: float = 0.0) -> list[str]:
+        """What a listener must be told of a clip that begins `start` seconds into its file."""
         found, bad = [], ~np.isfinite(np.atleast_2d(self.samples)).all(axis=0)
         if bad.any():
-            first = bad.argmax() / self.sample_rate
+            first = start + bad.argmax() / self.sample_rate
             found.append(f"NaN or infinite in {bad.sum():,} samples from {first:.2f} s, played as silence")
         if self.peak > 1:
             found.append(f"Above full scale: the peak is {self.peak:.3g}")
@@ -111,10 +117,18 @@ def _with_residual(clips: Mapping[str, Clip]) -> dict[str, Clip]:
     return found
 
 
-def player(clips: Mapping[str, Clip], item: str = "", seconds: float = MAX_SECONDS, small: bool = False) -> Block:
+def player(
+    clips: Mapping[str, Clip],
+    item: str = "",
+    seconds: float = MAX_SECONDS,
+    small: bool = False,
+    marks: Sequence[tuple[float, float]] = (),
+    start: float = 0.0,
+) -> Block:
     """A player of the first `seconds` of a clip's versions. It keeps its position while `item` stays the same.
 
-    A `small` one, for a saved notebook, has coarse pictures and a few seconds of compressed sound.
+    A `small` one, for a saved notebook, has coarse pictures and a few seconds of compressed sound. The clips begin
+    `start` seconds into their files, and `marks` are stretches of those to point out.
     """
     seconds = min(seconds, 6) if small else seconds
     whole = _with_residual(clips)
@@ -128,6 +142,7 @@ def player(clips: Mapping[str, Clip], item: str = "", seconds: float = MAX_SECON
     ]
     if (longest := max(clip.seconds for clip in whole.values())) > seconds:
         notes.append(f"These are the first {seconds:g} of {longest:.0f} seconds.")
+    notes += [f"They begin {start:g} s into their files."] * bool(start)
     notes += ["The sound of this snapshot is compressed."] * small
     shown = [
         {
@@ -137,7 +152,12 @@ def player(clips: Mapping[str, Clip], item: str = "", seconds: float = MAX_SECON
             "spectrogram": _spectrogram(clip, small),
             "seconds": clip.seconds,
             "top": clip.sample_rate / 2,
-            "flags": whole[role].flags(),
+            "flags": whole[role].flags(start),
+            "marks": [
+                (max(first, 0) / length, min(last, length) / length)
+                for first, last in [*clip.unsound_spans(), *((first - start, last - start) for first, last in marks)]
+                if last >= 0 and first <= length
+            ],
             "scores": " · ".join(f"{name} {words(value) or 'missing'}" for name, value in whole[role].scores.items())
             or ("input minus output" if role not in clips else ""),
         }
@@ -149,7 +169,7 @@ def player(clips: Mapping[str, Clip], item: str = "", seconds: float = MAX_SECON
         "clips": shown,
         "seconds": length,
         "top": top,
-        "times": [(at / length, f"{at:g} s") for at in ticks(0, 0.88 * length, 5)],
+        "times": [(at / length, f"{start + at:g} s") for at in ticks(0, 0.88 * length, 5)],
         "frequencies": [(at / top, f"{at / 1000:g} kHz") for at in ticks(0.05 * top, 0.95 * top, 4)],
         "colours": ", ".join(sequential.Magma),
         "scale": [f"{_FLOOR_DB} dB", f"{_CEILING_DB} dB"],

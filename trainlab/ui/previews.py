@@ -78,5 +78,7 @@ class Previews(widgets.VBox):
             self._moving, step = False, steps[self.slider.value]
             self.label.value = f"step {step:,}" + " (the latest)" * (step == steps[-1])
             if self._showing != (wanted := (self.item.value, step, self.run.folder.history.position().branch)):
+                if not self._showing:
+                    self.view.show(text("Loading…"))
                 self._showing = wanted
                 self.view.show(*media_blocks(preview_media(self.run, self.item.value, step), self.item.value))

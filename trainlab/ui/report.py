@@ -19,7 +19,7 @@ from .overview import details, heading
 from .pages import Block, charts, markup, page, text
 from .previews import preview_media, preview_steps
 from .samples import show_sample
-from .suspects import notes, sample_map
+from .suspects import notes, sample_map, with_states
 
 # %% ../../nbs/ui/report.ipynb #2b9fa24d
 _PREVIEWS, _SUSPECTS, _PLAYED, _INCIDENTS, _SECONDS = 8, 30, 5, 100, 10
@@ -53,20 +53,23 @@ def _suspects(run: Any) -> list[Block]:
         suspects = run.suspects().reset_index(drop=True)
     except TrainlabError as error:
         return [text(error)]
-    worst = suspects.head(_SUSPECTS)[["sample", "set", "score", "mean_loss", "flagged", "reasons"]]
+    worst = with_states(run, suspects.head(_SUSPECTS))
+    columns = ["sample", "set", "score", "mean_loss", "state", "reasons"]
     blocks = [
         *notes(suspects),
         text(f"{suspects['flagged'].sum():,} of {len(suspects):,} samples are flagged. The first {len(worst)}:"),
-        markup(table_html(worst.rename(columns={"mean_loss": "mean loss"}))),
+        markup(table_html(worst[columns].rename(columns={"mean_loss": "mean loss"}))),
         charts(sample_map(suspects)),
     ]
-    for name, role in worst[worst["flagged"]].head(_PLAYED)[["sample", "set"]].itertuples(index=False):
-        blocks += [text(name, "tl-heading"), *show_sample(run, name, role, seconds=_SECONDS)]
+    for name, role, reasons in (
+        worst[worst["flagged"]].head(_PLAYED)[["sample", "set", "reasons"]].itertuples(index=False)
+    ):
+        blocks += [text(name, "tl-heading"), *show_sample(run, name, role, seconds=_SECONDS, reasons=reasons)]
     return blocks
 
 
 def _incidents(run: Any) -> list[Block]:
-    incidents = run.incidents()[["id", "step", "kind", "samples", "where", "verdict", "action"]]
+    incidents = run.incidents()[["id", "step", "branch", "kind", "samples", "where", "verdict", "action"]]
     more = [text(f"These are the last {_INCIDENTS} of {len(incidents):,}.")] * (len(incidents) > _INCIDENTS)
     return [markup(table_html(incidents.tail(_INCIDENTS))), *more] if len(incidents) else []
 
@@ -102,8 +105,8 @@ def write_report(run: Any, path: str | os.PathLike[str]) -> Path:
 
 
 def export_history(run: Any, path: str | os.PathLike[str]) -> Path:
-    """Write a run's history as CSV: step, epoch, branch, name, value, seconds. Names stay text in a spreadsheet."""
-    table = run.history(seconds=True)
+    """Write every branch as CSV: step, epoch, branch, name, value, seconds. Names stay text in a spreadsheet."""
+    table = run.history(branch="all", seconds=True)
     names = {name: "'" * name.lstrip().startswith(tuple("=+-@")) + name for name in table["name"].unique()}
     content = table.assign(name=table["name"].map(names)).to_csv(index=False, na_rep="NaN", lineterminator="\n")
     return _write(path, content, content[: content.index("\n")])

@@ -75,6 +75,7 @@ class Table(View):
                 self.columns[self._sorted[0]],
                 ascending=not self._sorted[1],
                 kind="stable",
+                na_position="first" if self._sorted[1] else "last",  # NaN is worse than any number
                 key=lambda column: column if column.dtype.kind in "biuf" else column.astype(object).map(words),
             )
         self._turn(self.page)
@@ -160,7 +161,9 @@ class Panel:
         set_shown(style, False)
         self._library = View()
         set_shown(self._library, False)
-        self.widget = widgets.VBox([style, self._library, self.body]).add_class("tl").add_class("tl-panel")
+        self._pulse = View(hello=self._resend)
+        self._pulse.show({"type": "pulse", "live": False})
+        self.widget = widgets.VBox([style, self._library, self._pulse, self.body]).add_class("tl").add_class("tl-panel")
         self._displayed, self.size = False, 0
 
     def snapshot(self) -> list[Block]:
@@ -177,6 +180,17 @@ class Panel:
         html = f'<style>{asset("style.css")}{unborn}</style><div class="{css}">{"".join(parts)}</div>'
         self.size = len(html)
         return {"text/html": html, "text/plain": repr(self)}
+
+    def beat(self, live: bool) -> None:
+        """Tell the page that the kernel is there. While `live`, it says so if it does not hear this again soon."""
+        self._pulse.show({"type": "pulse", "live": live and time.time()})
+
+    def _resend(self) -> None:
+        """A reloaded page misses what changes while it is rebuilding its widgets."""
+        for widget in within(self.body):
+            widget.layout.send_state("display")
+            if isinstance(widget, widgets.Button):
+                widget.send_state(["disabled", "button_style"])
 
     def remind(self) -> None:
         """Send plotly.js once more if the page has not been heard from, since it may have been too slow to take it."""

@@ -156,6 +156,8 @@ function player(root) {
   }
   const toggle = (wanted) => (playing && wanted === role ? halt() : play(wanted));
   window.addEventListener("trainlab-play", halt);
+  const sight = new ResizeObserver(() => root.clientWidth || (playing && halt())); // its tab has been left
+  sight.observe(root);
   root.addEventListener("keydown", (event) => {
     const card = cards[Number(event.key) - 1];
     if (card) { toggle(card.role); event.stopPropagation(); }
@@ -172,6 +174,8 @@ function player(root) {
     for (const node of [image, picture.firstChild]) node.style.width = `${(100 * clip.seconds) / block.seconds}%`;
     image.style.height = `${(100 * clip.top) / block.top}%`;
     for (const [at, label] of block.frequencies) add(spectrum, "span", "", label).style.bottom = `${100 * at}%`;
+    for (const [from, to] of clip.marks)
+      Object.assign(add(picture, "div", "tl-mark").style, { left: `${100 * from}%`, width: `${100 * (to - from)}%` });
     const axis = add(box, "div", "tl-axis");
     for (const [at, label] of block.times) add(axis, "span", "", label).style.left = `${100 * at}%`;
     const scores = add(box, "div", "tl-scores");
@@ -190,6 +194,8 @@ function player(root) {
   return {
     update(next) {
       const same = block?.item === next.item, goOn = playing && same;
+      const focused = cards.find((card) => card.button === document.activeElement)?.role;
+      if (focused) root.focus({ preventScroll: true });
       halt();
       block = next;
       if (!same) position = 0;
@@ -201,11 +207,13 @@ function player(root) {
       add(legend, "span", "tl-colours").style.background = `linear-gradient(to right, ${block.colours})`;
       add(legend, "span", "", block.scale[1]);
       add(legend, "span", "", block.note);
+      cards.find((card) => card.role === focused)?.button.focus({ preventScroll: true });
       if (goOn && current()) play(role);
       else paint();
     },
     remove() {
       halt();
+      sight.disconnect();
       window.removeEventListener("trainlab-play", halt);
     },
   };
@@ -242,9 +250,48 @@ function table(root, host) {
   };
 }
 
+function tabs(root, host) {
+  root.className = "tl-tabs";
+  root.role = "tablist";
+  return {
+    update(block) {
+      block.tabs.forEach(([title, label], at) => {
+        const button = root.children[at] ?? add(root, "button");
+        Object.assign(button, { role: "tab", textContent: label, ariaSelected: title === block.selected });
+        button.onclick = () => host.send({ event: "tab", title });
+      });
+    },
+  };
+}
+
+// Says at the top of a panel when its kernel has gone: JupyterLab has disconnected it, or a live run's pulse has stopped.
+function pulse(root) {
+  const PATIENCE = 8; // looks, a second apart. They are counted, so that a page that was asleep gets time to catch up.
+  let heard = new Date(), live = false, missed = 0;
+  function look() {
+    const panel = root.closest(".tl-panel"), cut = panel?.classList.contains("jupyter-widgets-disconnected");
+    const lost = cut || (live && missed++ >= PATIENCE);
+    if (!live && !cut) heard = new Date();
+    panel?.classList.toggle("tl-lost", lost);
+    root.className = lost ? "tl-banner" : "tl-hidden";
+    const words = `This page has not heard from its kernel since ${heard.toLocaleString()}, so what follows may be out of `
+      + "date. If the kernel has restarted or died, run the cells again: a run with a run_dir resumes from its latest "
+      + "checkpoint. If the connection has dropped, reload the page.";
+    if (root.textContent !== (lost ? words : "")) root.textContent = lost ? words : "";
+  }
+  const timer = setInterval(look, 1000);
+  return {
+    update(block) {
+      [heard, live, missed] = [new Date(), Boolean(block.live), 0];
+      look();
+    },
+    remove: () => clearInterval(timer),
+  };
+}
+
 // Keeps `root` showing a list of blocks. `host.send` takes the user's actions, and `host.plotly` promises plotly.js.
 function mount(root, host) {
-  const kinds = { html, charts, player, table }, slots = [];
+  const kinds = { html, charts, player, table, tabs, pulse }, slots = [];
   const drop = (from) => slots.splice(from).forEach((slot) => { slot.view.remove?.(); slot.node.remove(); });
   root.classList.add("tl-blocks");
   return (blocks) => {
