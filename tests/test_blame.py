@@ -1,7 +1,9 @@
 """A sample is named only on evidence, and an outage or a curriculum is nobody's fault."""
 
 import errno
+import itertools
 import shutil
+import tarfile
 import threading
 import unicodedata
 import warnings
@@ -111,11 +113,20 @@ def test_studying_a_collate_function_leaves_no_trace(tmp_path):
             self.calls += 1
             return default_collate(items[::-1])
 
-    trainer = trainer_for(tmp_path, points(), collate_fn=(counting := Counting()), plugins=[at := At(1, None)])
-    seen = []
-    at.action = lambda: seen.append(counting.calls)
-    trainer.fit(1)
-    assert counting.calls == seen[0] + 5
+    trainer_for(tmp_path, points(), valid=points(16), collate_fn=(counting := Counting())).fit(1)
+    assert counting.calls == 6 + 2
+
+
+def test_a_collate_function_with_an_iterator_is_not_tried_out(tmp_path):
+    numbers, seen = itertools.count(), []
+
+    def numbering(items):
+        seen.append(next(numbers))
+        return default_collate(items)
+
+    with pytest.warns(tl.TrainlabWarning, match="No loss is recorded.*holds an iterator"):
+        trainer_for(tmp_path, points(), collate_fn=numbering).fit(1)
+    assert seen == [*range(1, 7)]  # one look for padding comes before the steps
 
 
 # Names
@@ -143,6 +154,11 @@ def test_folds_agree_on_names(tmp_path):
         assert trainer_for(tmp_path / str(number), train, valid=valid).fit(4).suspects()["sample"][0] == "9"
         run = trainer_for(tmp_path / f"without {number}", train, valid=valid, exclude=[9]).fit(1)
         assert run.sample_losses()["value"].max() < 10
+
+
+def test_two_corpora_with_one_name_get_a_warning(tmp_path):
+    with pytest.warns(tl.TrainlabWarning, match="more than one.*07.wav"):
+        trainer_for(tmp_path, Named(points(), range(8)) + Named(points(), range(7, 16))).fit(1)
 
 
 def with_paths(names):
@@ -216,10 +232,12 @@ class Drive:
         ({"error": None}, "dataset", 8),
         ({"away": range(30, 48)}, "dataset", 8),
         ({"away": range(0, 48, 2)}, "dataset", 8),
+        ({"away": [3, 20, 41]}, "dataset", 8),  # one small drive among others
         ({"away": [7], "error": errno.ESTALE}, "dataset", 6),
         ({}, "dataset", 12),  # a validation meets it first
         ({}, "workers", 7),
         ({}, "stream", 8),
+        ({"error": None}, "stream", 8),
     ],
 )
 def test_an_outage_changes_nothing(tmp_path, drive, form, step):
@@ -247,6 +265,45 @@ def test_a_long_outage_saves_and_stops(tmp_path):
         assert flagged(run.suspects()) == []
     files.marker.unlink()
     assert_same_weights(trainer_for(tmp_path / "run", files, plugins=[At(8, files.leave)]).fit(3), unbroken)
+
+
+def test_a_second_drive_is_waited_for_in_full(tmp_path):
+    files = Drive(tmp_path / "away", None, away=range(0, 48, 8))
+    with pytest.warns(tl.TrainlabWarning, match="has been away"):
+        run = trainer_for(tmp_path / "run", files, plugins=[At(6, files.leave)], outage_minutes=0.005).fit(4)
+    assert (len(run.incidents()), run.quarantined()) == (0, [])
+
+
+def test_the_first_validation_waits_and_flags_nothing(tmp_path):
+    valid = Drive(tmp_path / "away", None)
+    run = trainer_for(tmp_path / "short", points(), valid=valid, plugins=[At(6, lambda: valid.leave(1))]).fit(1)
+    assert len(run.problems()) == 0
+
+    options = {"valid": valid, "plugins": [At(6, valid.leave)], "outage_minutes": 0.005}
+    run = (trainer := trainer_for(tmp_path / "long", points(), **options)).fit(1)
+    with pytest.warns(tl.TrainlabWarning, match="48 samples of the valid set cannot be opened"):
+        assert flagged(trainer.scan()) == []
+    valid.marker.unlink()
+    assert flagged(run.suspects()) == []
+
+
+def test_shards_that_go_away_are_waited_for(tmp_path):
+    (folder := tmp_path / "shards").mkdir()
+    for number in range(3):
+        with tarfile.open(folder / f"{number}.tar", "w") as shard:
+            for row in range(8):
+                np.save(file := tmp_path / f"{number}{row}.npy", np.full(4, row / 8, np.float32))
+                shard.add(file, file.name)
+
+    def leave():
+        threading.Timer(1, folder.rename(tmp_path / "elsewhere").rename, [folder]).start()
+
+    def trained(name, step):
+        stream = tl.ShardStream(folder, transform=lambda sample: (sample["npy"], sample["npy"][:1]))
+        return trainer_for(tmp_path / name, stream, plugins=[At(step, leave)], batch_size=4).fit(3)
+
+    assert_same_weights(trained("unbroken", None), waited := trained("waited", 7))
+    assert "the data is back" in (waited.path / "train.log").read_text()
 
 
 def test_a_wait_is_shown_and_can_be_steered(tmp_path):
@@ -297,20 +354,31 @@ class Curriculum(TensorDataset):
         return inputs + self.noise * torch.randn(4), target
 
 
-@pytest.mark.parametrize("options", [{"checkpoint_every": "30 steps"}, {"valid": points()}])
+@pytest.mark.parametrize("options", [{"checkpoint_every": "30 steps"}, {"valid": points()}, {}])
 def test_harder_data_is_not_divergence(tmp_path, options):
     guard = tl.Guard(on_divergence="rollback")
     run = trainer_for(tmp_path, Curriculum(*points(320).tensors), nn.MSELoss(), guard=guard, **options).fit(6)
     assert "harder data" in set(run.events()["kind"])
-    assert "divergence" not in set(run.incidents()["kind"]) and set(run.history(branch="all")["branch"]) == {0}
+    assert len(run.incidents()) == 0 and set(run.history(branch="all")["branch"]) == {0}
 
 
-def test_a_real_divergence_still_is(tmp_path):
+def test_nor_is_data_that_hardens_slowly(tmp_path):
+    class Ramp(Curriculum):
+        def set_epoch(self, epoch):
+            self.noise = max(epoch - 2, 0) / 5
+
+    run = trainer_for(tmp_path, Ramp(*points(320).tensors), nn.MSELoss()).fit(12)
+    assert "divergence" not in set(run.incidents()["kind"])
+
+
+@pytest.mark.parametrize("options", [{"checkpoint_every": "30 steps"}, {}])
+@pytest.mark.parametrize("step", [120, 128])
+def test_a_real_divergence_still_is(tmp_path, options, step):
     def spoil():
         trainer.model.weight.data.add_(2)
         trainer.config.optimizer.param_groups[0]["lr"] = 1e-6
 
-    trainer = trainer_for(tmp_path, points(320), nn.MSELoss(), plugins=[At(120, spoil)], checkpoint_every="30 steps")
+    trainer = trainer_for(tmp_path, points(320), nn.MSELoss(), plugins=[At(step, spoil)], **options)
     run = trainer.fit(6)
     assert "divergence" in set(run.incidents()["kind"]) and "harder data" not in set(run.events()["kind"])
 

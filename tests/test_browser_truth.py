@@ -149,7 +149,7 @@ def test_steering(notebook_of, lab_folder):
     expect(choice.locator("option:checked")).to_contain_text("best")
     expect(choice.locator("option", has_text="last healthy")).to_contain_text("step 8")
     choice.select_option(index=0)
-    for typed, said in [("", "give the fork a new length"), ("steps=44 lr=fast", "must be a number above zero")]:
+    for typed, said in [("", "give the fork a new length"), ("steps=44 lr=fast", "must be above zero")]:
         options.fill(typed)
         panel.button("Fork").click()
         expect(panel.root.locator(".tl-flag:visible")).to_have_text(re.compile(f"^The .*{said}"))

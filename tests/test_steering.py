@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 from jobs import At, die, finish, start
 from torch import nn
-from torch.optim.lr_scheduler import LambdaLR
+from torch.optim.lr_scheduler import LambdaLR, StepLR
 from torch.utils.data import TensorDataset
 
 import trainlab as tl
@@ -60,6 +60,49 @@ def test_the_rate_now_can_be_set_in_a_warm_up(tmp_path):
     (trainer := trainer_for(tmp_path, warmup=4)).advance(1)
     trainer.set_lr(1e-3, now=True)
     assert rates_of(trainer.fit(steps=4))[1:] == pytest.approx([1e-3, 1.5e-3, 2e-3])
+
+
+def test_a_rate_set_after_a_decay_is_kept_as_a_rate(tmp_path):
+    trainer = trainer_for(tmp_path)
+    trainer.configure(scheduler=tl.Schedule(StepLR(trainer.config.optimizer, 3, 0.1))).fit(2)
+    trainer.set_lr(0.01)
+    trainer.rollback(0)
+    assert rates_of(trainer.fit(2)) == pytest.approx([0.01] * 3 + [0.001] * 3)
+
+
+@pytest.mark.parametrize("rate", [0.01, 0.02, RATE * 2])
+@pytest.mark.parametrize("way", ["script", "optimizer"])
+def test_an_edited_rate_replaces_one_that_was_set(tmp_path, way, rate):
+    (trainer := trainer_for(tmp_path)).fit(1)
+    trainer.set_lr(0.01)
+    trainer = trainer_for(tmp_path) if way == "script" else trainer
+    trainer.config.optimizer.param_groups[0]["lr"] = rate
+    assert rates_of(trainer.fit(2))[3:] == pytest.approx([rate] * 3)
+    trainer.rollback(0)
+    assert rates_of(trainer.fit(1)) == pytest.approx([rate] * 3)
+
+
+def test_a_command_keeps_the_goal(tmp_path):
+    options = (run := trainer_for(tmp_path).fit(2)).path.joinpath("options.yaml").read_text()
+    trainer_for(tmp_path).quarantine(3)
+    assert (run.path / "options.yaml").read_text() == options and run.folder.about()["total_steps"] == 6
+
+
+def test_an_undo_has_all_the_best_checkpoints(tmp_path):
+    best = (trainer := trainer_for(tmp_path).configure(keep_best=3)).fit(5).checkpoints()["step"].tolist()
+    trainer.rollback(0)
+    trainer.rollback("undo")
+    assert {9, 12, 15} <= {*best} & {*trainer.run.checkpoints()["step"]}
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_fork_is_quiet_and_has_nothing_to_undo(tmp_path, capsys):
+    (parent := trainer_for(tmp_path / "parent", warmup=4)).fit(2)
+    parent.rollback(4)
+    parent.fork(0).fit(1)
+    assert "replace the model's" not in capsys.readouterr().out
+    with pytest.raises(tl.TrainlabError, match="no rollback to undo"):
+        parent.fork().rollback("undo")
 
 
 def train_until_killed(run_dir, step):

@@ -28,7 +28,7 @@ from trainlab.data.structure import (
     unsound_rows,
     with_fields,
 )
-from ..errors import TrainlabError, format_names
+from ..errors import TrainlabError, format_names, is_system_error
 
 # %% ../../nbs/data/batches.ipynb #ba36989c
 @dataclass
@@ -93,7 +93,7 @@ class Failure:
     message: str
     traceback: str
     out_of_memory: bool = False
-    os_error: bool = False  # whether an `OSError` was among its causes
+    os_error: bool = False  # whether an `OSError` or its words were among its causes
     transient: bool = False  # whether that was one that a drive or a network gives while it is away
 
     @classmethod
@@ -106,7 +106,8 @@ class Failure:
         transient = any(one.errno in _TRANSIENT or isinstance(one, ConnectionError | TimeoutError) for one in of_system)
         message = str(error) if isinstance(error, TrainlabError) else f"{type(error).__name__}: {error}"
         lines = "".join(traceback.format_exception(error))
-        return cls(index, name, message, lines, isinstance(error, MemoryError), bool(of_system), transient)
+        os_error = bool(of_system) or is_system_error(message)
+        return cls(index, name, message, lines, isinstance(error, MemoryError), os_error, transient)
 
 
 @dataclass

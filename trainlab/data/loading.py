@@ -28,6 +28,7 @@ from .padding import settle_axes
 from .rows import Collator
 from .seeds import seed_at
 from .shares import WHOLE, Share
+from .traces import without_trace
 from ..errors import TrainlabError, TrainlabWarning, format_names
 from ..torch_internals import end_workers, show_dataset_to_worker, stop_watching_workers, worker_processes
 
@@ -147,7 +148,7 @@ class Loader:
     @functools.cached_property
     def varied_batch(self) -> Any:
         """A batch of those, or None if they make none."""
-        with suppress(Exception):
+        with suppress(Exception), without_trace(self.collate_fn, strict=False):
             return collated(self.collate_fn, self.some_items(), [])
         return None
 

@@ -27,7 +27,10 @@ def _is_array(data: Any) -> bool:
 def _children(data: Any) -> dict[Any, Any]:
     if (fields := named_fields(data)) is not None:
         return fields
-    return dict(enumerate(data)) if isinstance(data, list | tuple) else dict(getattr(data, "__dict__", {}))
+    if isinstance(data, list | tuple):
+        return dict(enumerate(data))
+    slots = {name: getattr(data, name) for name in getattr(data, "__slots__", ()) if hasattr(data, name)}
+    return {name: one for name, one in slots.items() if name[0] != "_"} | dict(getattr(data, "__dict__", {}))
 
 
 def part_at(data: Any, path: Path) -> Any:

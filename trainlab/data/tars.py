@@ -162,6 +162,8 @@ def members(path: Path, wanted: Callable[[str, int], bool] = lambda field, size:
     except TrainlabError:
         raise
     except (tarfile.TarError, OSError, EOFError, zlib.error, lzma.LZMAError, ValueError, RecursionError) as error:
+        if reason := getattr(error, "strerror", None):  # the drive's fault, which `partial` must not pass over
+            raise TrainlabError(f"The shard {path} cannot be read ({reason}).") from None
         state = f"cut off or damaged at {last}" if last else "not a tar archive, or is cut off at its start"
         raise DamagedShard(
             f"The shard {path} is {state} ({error}). Copy it again, or pass partial=True to use what is whole."

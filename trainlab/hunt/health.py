@@ -124,7 +124,7 @@ class Health(Plugin):
     """The vitals of each phase, and the last healthy checkpoint."""
 
     state_key = "Health"
-    PROBATION = 25
+    PROBATION, EARLY = 25, (32, 64, 128, 256)
 
     def __init__(self, checkpoint_every: Every) -> None:
         fixed = [trigger for trigger in as_triggers(checkpoint_every, "checkpoint_every") if not trigger.timed]
@@ -132,6 +132,7 @@ class Health(Plugin):
         self.vitals: dict[str, RunningStats] = {}
         self.healthy = Checkpoint(0, 0)
         self.on_probation: Checkpoint | None = None
+        self.early: list[Checkpoint] = []
 
     def of(self, phase: Phase) -> RunningStats:
         """The vitals of a phase."""
@@ -144,14 +145,26 @@ class Health(Plugin):
     def on_step(self, training: TrainState, step: Step) -> None:
         for phase in step.phases:
             self.of(phase).add(phase)
-        if self.on_probation and any(vitals.ailing for vitals in self.vitals.values()):
+        if self.early and self._ailing:
+            self.early = self._proved_early(training)
+        if self.on_probation and self._ailing:
             self.on_probation = None
         elif self.on_probation and training.step - self.on_probation.step >= self.PROBATION:
-            self.healthy, self.on_probation = self.on_probation, None
+            self.healthy, self.on_probation, self.early = self.on_probation, None, []
             self._publish(training)
         if not self.on_probation and self._interval.is_due(training.step, training.ended_epoch):
             self.on_probation = Checkpoint(training.branch, training.step)
             training.save()
+        if training.step in self.EARLY and not (self.healthy.step or self.on_probation or self._ailing):
+            self.early = [*self.early[-1:], Checkpoint(training.branch, training.step)]
+            training.save()
+
+    def _proved_early(self, training: TrainState) -> list[Checkpoint]:
+        return [at for at in self.early if at.step <= training.step - self.PROBATION]
+
+    @property
+    def _ailing(self) -> bool:
+        return any(vitals.ailing for vitals in self.vitals.values())
 
     def on_rollback(self, training: TrainState) -> None:
         self.healthy, self.on_probation = Checkpoint(training.branch, training.step), None
@@ -170,7 +183,7 @@ class Health(Plugin):
     @property
     def pinned(self) -> list[Checkpoint]:
         """The checkpoints that pruning must spare."""
-        return [at for at in (self.healthy, self.on_probation) if at]
+        return [at for at in (self.healthy, self.on_probation, *self.early) if at]
 
     def last_healthy(self, training: TrainState) -> tuple[Checkpoint, dict[str, Any]] | None:
         """The last healthy checkpoint that can be read, and what it holds."""
@@ -210,22 +223,23 @@ class Health(Plugin):
         return None
 
     def _references(self, training: TrainState) -> Iterator[tuple[Checkpoint, dict[str, Any]]]:
-        """The last healthy checkpoint, and the best one if that came later."""
+        """The last healthy checkpoint, and the early ones and the best one if they came later."""
         if (healthy := self.last_healthy(training)) is None or training.writer is None:
             return
         yield healthy
         with suppress(TrainlabError):
             folder = training.writer.folder
             keep = Keep(**folder.about().get("keep", {}))
-            for best in keep.ranked(folder.scores(keep.monitor))[:1]:
-                if healthy[0].step < best.step < training.step - 1:
-                    yield best, read_checkpoint(folder.file(best))
+            for at in [*keep.ranked(folder.scores(keep.monitor))[:1], *reversed(self._proved_early(training))]:
+                if healthy[0].step < at.step < training.step - 1:
+                    yield at, read_checkpoint(folder.file(at))
 
     def state_dict(self) -> dict[str, Any]:
         vitals = {name: one.state() for name, one in self.vitals.items()}
-        return {"vitals": vitals, "healthy": self.healthy, "on_probation": self.on_probation}
+        return {"vitals": vitals, "healthy": self.healthy, "on_probation": self.on_probation, "early": self.early}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.vitals = {name: RunningStats(one) for name, one in state["vitals"].items()}
         self.healthy = Checkpoint(*state["healthy"])
         self.on_probation = Checkpoint(*state["on_probation"]) if state["on_probation"] else None
+        self.early = [Checkpoint(*at) for at in state.get("early", [])]

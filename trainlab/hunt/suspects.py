@@ -16,7 +16,7 @@ import pandas as pd
 import yaml
 
 from ..data.crops import crop_in_words
-from ..errors import TrainlabWarning
+from ..errors import TrainlabWarning, format_names, is_system_error
 from .dynamics import summarise, weigh_dynamics
 from .evidence import MOST_CLIPS, Evidence, keep_clips, keep_evidence, kept_evidence
 from .findings import CERTAIN, Findings, worst_first
@@ -169,7 +169,9 @@ def _lost_by_chance(one: _Set, problems: Sequence[tuple[int, str, str]], incompl
     return {
         (step, name, problem)
         for step, name, problem in problems
-        if problem.startswith(AWAY) or scored.get(name, -1) > (-1 if step in incomplete else step)
+        if problem.startswith(AWAY)
+        or scored.get(name, -1) > step
+        or (step in incomplete and (scored.get(name, -1) > -1 or is_system_error(problem)))
     }
 
 
@@ -273,6 +275,15 @@ def rank_scanned(
         places = np.arange(len(names))
         sets[role] = one = _Set(records, places, names, places, dataset=dataset)
         problems = [(0, sample, problem) for name, sample, problem in scores.problems if name.endswith("/loss")]
-        faults = _loss_faults(one, problems)
+        missing = [sample for _, sample, problem in problems if is_system_error(problem)]
+        if one_outage := len(missing) > max(2, 0.05 * (len(names) + len(missing))):
+            warnings.warn(
+                f"{len(missing)} samples of the {role} set cannot be opened just now, and are not judged: "
+                f"{format_names(missing, 3)}. Their drive may be away. Scan again when it is back.",
+                TrainlabWarning,
+                stacklevel=2,
+            )
+            one.dataset = None
+        faults = _loss_faults(one, problems, incomplete=[0] * one_outage)
         one.faults = [(name, strength, words.replace(" at step 0", "")) for name, strength, words in faults]
     return _ranked(sets, options or {}, checks, progress)

@@ -113,7 +113,7 @@ class Status(NamedTuple):
 
 # %% ../../nbs/loop/plugins.ipynb #01c161c0
 _SAVED = ("branch", "step", "seconds", "scores", "validated_at", "tested_at", "previewed_at", "stop_reason")
-_SAVED_SINCE_FORMAT_2 = ("recorded", "parents", "lr_factors")
+_SAVED_SINCE_FORMAT_2 = {"recorded": dict, "parents": dict, "lr_factors": dict, "rates_set": list}
 HOOKS = [name for name in vars(Plugin) if name.startswith("on_")]
 
 
@@ -150,7 +150,8 @@ class TrainState:
     stop_reason: str | None = None  # a plugin's word that the goal is reached
     recorded: dict[str, float] = field(default_factory=dict)  # what went into the history at this step
     parents: dict[int, tuple[int, int]] = field(default_factory=dict)  # of each branch, and the step that it left
-    lr_factors: dict[str, list[float]] = field(default_factory=dict)  # what set_lr has done, by optimizer and group
+    lr_factors: dict[str, list[float]] = field(default_factory=dict)  # from outside, by optimizer and group
+    rates_set: list[Any] = field(default_factory=list)  # what each call of set_lr asked for
 
     def __post_init__(self) -> None:
         self.inventory = self.inventory or Inventory(self.model, self.optimizers, self.loss_module, device=self.device)
@@ -288,8 +289,8 @@ class TrainState:
                 plugin.load_state_dict(from_checkpoint(state["plugins"][name]))
         for name in _SAVED:
             setattr(self, name, from_checkpoint(state[name]))
-        for name in _SAVED_SINCE_FORMAT_2:
-            setattr(self, name, from_checkpoint(state.get(name, {})))
+        for name, empty in _SAVED_SINCE_FORMAT_2.items():
+            setattr(self, name, from_checkpoint(state.get(name, empty())))
         self.recorded = dict(Facts.of(state).scores)
         self.cursor = Cursor(**state["cursor"])
 

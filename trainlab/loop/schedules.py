@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['Schedule', 'as_schedules', 'WarmupCosine', 'rates_from_options', 'warmup_cosine', 'rates_ahead', 'top_of_warmup',
-           'padded_factors', 'require_rates', 'scale_lr']
+           'require_rates', 'scale_lr']
 
 # %% ../../nbs/loop/schedules.ipynb #1e9e81ca
 import copy
@@ -139,11 +139,6 @@ def top_of_warmup(optimizer: Optimizer, schedulers: Iterable[Any], group: int) -
                     highest = rate
             top = max(top, highest)
     return top
-
-
-def padded_factors(factors: Sequence[float], optimizer: Optimizer) -> list[float]:
-    """A factor for each parameter group, which is 1 where `factors` has none."""
-    return [factors[at] if at < len(factors) else 1.0 for at in range(len(optimizer.param_groups))]
 
 
 def require_rates(optimizers: Iterable[Optimizer]) -> None:

@@ -60,6 +60,6 @@ def to_keep(keep: Keep, facts: Mapping[Checkpoint, Facts], pinned: Collection[Ch
     for branch in {at.branch for at in facts}:
         line = Lineage.of(branch, parents)
         scores = {at: own.score(keep.monitor) for at, own in facts.items() if line.holds(*at)}
-        last, best = (keep.last, keep.best) if branch == current else (1, 1)
-        kept |= {*sorted(scores)[-last:], *keep.ranked(scores)[:best]}
+        last = keep.last if branch == current else 1
+        kept |= {*sorted(scores)[-last:], *keep.ranked(scores)[: keep.best]}
     return kept

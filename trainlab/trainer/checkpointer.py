@@ -20,11 +20,10 @@ from ..data.order import Cursor
 from ..errors import TrainlabError, TrainlabWarning, format_names, unknown_name
 from ..loop.goals import Goal, Monitor
 from ..loop.plugins import Plugin, Status, TrainState
-from ..loop.schedules import padded_factors, scale_lr
 from ..loop.scores import Scores
 from ..loop.snapshots import same_bits
 from ..loop.triggers import Interval
-from ..store import inbox
+from ..store import inbox, queries
 from ..store.checkpoints import Checkpoint, DamagedCheckpoint, Keep, checkpoints_in, read_checkpoint
 from ..store.files import write_atomic
 from ..store.folder import FORMAT, RunFolder, unused_folder
@@ -36,6 +35,7 @@ from ..store.writer import RunWriter
 from ..torch_internals import uncompiled
 from .build import Components
 from .hyperparameters import Hyperparameters
+from .rates import Rates
 from trainlab.trainer.resume_check import (
     as_it_stands,
     changes,
@@ -185,6 +185,7 @@ class Checkpointer:
     def __init__(self, components: Components, state: TrainState, goal: Goal) -> None:
         self.components, self.state, self.goal = components, state, goal
         self.hyperparameters = Hyperparameters(state.optimizers, [one.scheduler for one in components.schedules])
+        self.rates = Rates(state, self.hyperparameters)
         self.every = Interval(components.config.checkpoint_every)
         self.is_new, self.to_goal, self.threads = True, True, torch.get_num_threads()
         self.declared: dict[str, Any] = {}
@@ -256,6 +257,8 @@ class Checkpointer:
         declared, edits = self._declare(saved, threads)
         if saved is None:
             return _Start(None, declared, threads, damaged, {}, None)
+        if self.keeps_goal:
+            declared["goal"] = saved["declared"]["goal"]
         finished = _finished(components, self.goal, saved) if to_goal else None
         if refused := incompatibility(*as_it_stands(saved, declared), config.allow_changes, trains=not finished):
             way = f" If you mean it, pass allow_changes=['{refused[1]}']." if refused[1] else ""
@@ -267,6 +270,11 @@ class Checkpointer:
         if lacks_groups(saved["declared"], declared):  # which a script may be about to add, for its next call of fit
             saved = saved | {"optimizers": {}}
         return _Start(saved, declared, threads, damaged, changed, finished)
+
+    @property
+    def keeps_goal(self) -> bool:
+        """Whether the run was opened with no goal, as for a command, and so keeps the one that it has."""
+        return not self.to_goal and self.goal == Goal()
 
     def _declare(self, saved: dict[str, Any] | None, threads: int) -> tuple[dict[str, Any], dict[str, tuple[Any, Any]]]:
         """Today's declaration, without what training itself has changed, and the user's own changes to that."""
@@ -298,6 +306,9 @@ class Checkpointer:
     def _apply_changes(self, before: Mapping[str, Any], changed: Mapping[str, tuple[Any, Any]]) -> list[str]:
         """After a checkpoint is loaded, put today's options in place of its own. Returns a line for each."""
         state, guard = self.state, self.components.guard
+        for name in state.lr_factors:
+            if groups := self.hyperparameters.new_rates(name, before["options"]):
+                self.rates.forget(name, groups)
         self.hyperparameters.apply(before["options"])
         if before["goal"] != self.declared["goal"]:
             state.stop_reason = None
@@ -363,7 +374,7 @@ class Checkpointer:
 
     def prepare_fork(self, save: bool) -> None:
         """Bring the folder up to date, and have copies of the optimizers know what was asked of them."""
-        self.hyperparameters.leave()
+        self.hyperparameters.leave(self.state.lr_factors)
         self.state.inventory.remember()
         if save:
             self.state.record_event("save")
@@ -377,17 +388,15 @@ class Checkpointer:
         at, saved = state.dist.run_on_main("a rollback's checkpoint", lambda: self._find(checkpoint))
         if save_first and not self.is_saved:
             self.save(spare=at)
-        rates, by_hand = _first_rates(state), state.lr_factors
+        rates, by_hand = _first_rates(state), state.rates_set
         state.branch_from(saved)
         if state.writer:
             state.writer.add("branches", at.branch)
         state.record_event("rollback", from_step=from_step, lr_factor=lr_factor)
         self._apply_changes(saved["declared"], changes(saved["declared"], self.declared))
-        for name, optimizer in state.optimizers.items():  # what set_lr has done since then stays
-            now, then = (padded_factors(factors.get(name, []), optimizer) for factors in (by_hand, state.lr_factors))
-            factors = [lr_factor * new / old for new, old in zip(now, then, strict=True)]
-            scale_lr(optimizer, self.hyperparameters.schedulers, factors)
-        kept, state.lr_factors = by_hand != state.lr_factors, by_hand
+        kept = self.rates.set_again(by_hand)
+        for name, optimizer in state.optimizers.items():
+            self.rates.scale(name, [lr_factor] * len(optimizer.param_groups))
         state.call_hook("on_rollback")
         self.save()
         line = f"Rolled back from step {from_step} to step {state.step}, on branch {state.branch}."
@@ -401,7 +410,10 @@ class Checkpointer:
         assert writer is not None
         writer.wait()
         if checkpoint == "undo":
-            if not self.state.branch:
+            kinds = [
+                one.kind for one in queries.events(writer.folder.history, None) if one.kind in ("fork", "rollback")
+            ]
+            if not self.state.branch or kinds[-1:] == ["fork"]:
                 raise TrainlabError("This run has had no rollback to undo.")
             checkpoint = max(writer.folder.scores(None, self.state.branch - 1))
         elif checkpoint == "healthy":
@@ -427,7 +439,7 @@ class Checkpointer:
         """Record how training ended, and give up the folder."""
         self.state.inventory.close()
         if self.state.step or not self.is_new:
-            self.hyperparameters.leave()
+            self.hyperparameters.leave(self.state.lr_factors)
         if (writer := self.state.writer) is None:
             return
         try:

@@ -16,7 +16,7 @@ from ..errors import TrainlabError, unknown_name
 from ..hunt.quarantine import Quarantine, as_names
 from ..loop.batches import DistributedBatches
 from ..loop.plugins import Status, TrainState
-from ..loop.schedules import padded_factors, require_rates, scale_lr, top_of_warmup
+from ..loop.schedules import require_rates
 from ..loop.scores import Scores
 from ..loop.step import group_name
 from ..loop.validation import Validator
@@ -24,10 +24,6 @@ from ..store.checkpoints import Checkpoint
 from .checkpointer import Checkpointer
 
 # %% ../../nbs/trainer/commands.ipynb #af369a05
-def _rates(optimizer: Optimizer) -> dict[str, float]:
-    return {group_name(group, number): float(group["lr"]) for number, group in enumerate(optimizer.param_groups)}
-
-
 def _is_rate(lr: Any) -> bool:
     with suppress(TypeError, ValueError):
         return 0 < float(lr) < math.inf
@@ -83,44 +79,16 @@ class Commands:
     ) -> list[str]:
         """Do what `Trainer.set_lr` says. Returns a line for each optimizer, which says what was done."""
         if not _is_rate(lr):
-            raise TrainlabError(f"The learning rate must be a number above zero, not {lr!r}.")
+            raise TrainlabError(f"The learning rate must be above zero, not {lr!r}.")
         if optimizer is not None and optimizer not in self.state.optimizers:
             raise unknown_name("optimizer", optimizer, self.state.optimizers)
         chosen = {name: one for name, one in self.state.optimizers.items() if optimizer in (None, name)}
         require_rates(chosen.values())
         numbers = {name: _group_number(one, group) for name, one in chosen.items()}
-        lines = [self._set_lr(float(lr), name, number, group is None, now) for name, number in numbers.items()]
+        rates = self.checkpointer.rates
+        lines = [rates.set(float(lr), name, number, group is None, now) for name, number in numbers.items()]
         self.checkpointer.save()
         return lines
-
-    def _set_lr(self, lr: float, name: str, number: int, scales_others: bool, now: bool) -> str:
-        state, schedulers = self.state, self.checkpointer.hyperparameters.schedulers
-        optimizer = state.optimizers[name]
-        before, top = _rates(optimizer), top_of_warmup(optimizer, schedulers, number)
-        was = float(optimizer.param_groups[number]["lr"])
-        is_peak = top > was and not now
-        factor = lr / (top if is_peak else was or lr)
-        factors = [factor if scales_others or at == number else 1.0 for at in range(len(before))]
-        scale_lr(optimizer, schedulers, factors)
-        if not is_peak:
-            optimizer.param_groups[number]["lr"] = lr  # to the last bit
-        earlier = padded_factors(state.lr_factors.get(name, []), optimizer)
-        state.lr_factors = state.lr_factors | {name: [old * new for old, new in zip(earlier, factors, strict=True)]}
-
-        groups = {key: [rate, _rates(optimizer)[key]] for key, rate in before.items()}
-        detail: dict[str, Any] = {"before": was, "now": float(optimizer.param_groups[number]["lr"])}
-        parts = [f"{key + ' ' if len(groups) > 1 else ''}from {old:g} to {new:g}" for key, (old, new) in groups.items()]
-        line = f"Learning rate{f' of {name}' if len(state.optimizers) > 1 else ''} now: {', '.join(parts)}."
-        if len(groups) > 1:
-            detail["groups"] = groups
-        if top > was:
-            detail["peak"] = top * factor
-            line += f" It is still warming up, to a peak of {top * factor:g} in place of {top:g}."
-        elif any(getattr(one, "optimizer", None) is optimizer for one in schedulers):
-            line += f" That is not the schedule's peak: the rest of the schedule is multiplied by {factor:g}."
-        state.record_event("set_lr", name, **detail)
-        state.note(line)
-        return line
 
     def quarantine(self, names: Any) -> None:
         """Leave samples out from the next batch on."""

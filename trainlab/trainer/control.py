@@ -96,9 +96,9 @@ class Control:
                 self._record_pause()
             if self.gate.try_pass():
                 self._run_deferred()
-                if state.status.name != "running":
+                if state.status.live and state.status.name != "running":
                     self._set_status(Status("running"), event="resume")
-                return True
+                return state.status.live
             self.synchronise(with_ranks=state.status.name == "paused")
         return False
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR
 
 from ..loop.holders import Stepper, is_users, own_attributes
 
@@ -90,6 +91,14 @@ def rebind_object(thing: Any, copies: dict[int, Any]) -> None:
         thing.__class__ = type(kind)(kind.__name__, (kind,), {**same, **changed, "__slots__": ()})
 
 
+def _watch_steps(optimizer: Optimizer) -> None:
+    """Wrap `step` as making a scheduler does. A copy loses that, and its scheduler would warn."""
+    groups = optimizer.param_groups
+    optimizer.param_groups = [{"lr": 1.0}]
+    LambdaLR(optimizer, lambda _: 1.0)
+    optimizer.param_groups = groups
+
+
 def copied(things: Mapping[str, Any], copies: dict[int, Any]) -> dict[str, Any]:
     """Deep copies of `things`, whose code refers to the copies and not to the originals."""
     given = set(copies)
@@ -97,6 +106,8 @@ def copied(things: Mapping[str, Any], copies: dict[int, Any]) -> dict[str, Any]:
     for original in list(copies.get(id(copies), ())):  # deepcopy's list of all that it has copied
         if isinstance(original, Optimizer):  # whose copy lacks the attributes of a subclass
             vars(copies[id(original)]).update(copy.deepcopy(own_attributes(original), copies))
+            if "step" in vars(original):
+                _watch_steps(copies[id(original)])
     for key, thing in list(copies.items()):
         if key not in given and key != id(copies):
             rebind_object(thing, copies)

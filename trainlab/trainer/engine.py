@@ -196,7 +196,7 @@ class Engine:
         state, components = self.state, self.components
         state.inventory.open()
         record_baseline(self.validator, components.config.baseline)
-        if state.writer:
+        if state.writer and (self.checkpointer.is_new or not self.checkpointer.keeps_goal):
             lengths = {"total_steps": components.total_steps(self.goal), "total_minutes": self.goal.minutes}
             state.writer.describe(steps_per_epoch=components.steps_per_epoch, **lengths)
         state.timer.lap(None)

@@ -4,10 +4,11 @@
 __all__ = ['Hyperparameters', 'inherit']
 
 # %% ../../nbs/trainer/hyperparameters.ipynb #e7678ab2
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -18,7 +19,8 @@ from ..torch_internals import derived_options, with_inner
 # %% ../../nbs/trainer/hyperparameters.ipynb #5a5c9d90
 _Place = tuple[Any, MutableMapping[str, Any], str]
 _NOT_OPTIONS = {"params", "param_names", "initial_lr", "max_lr", "min_lr", "base_lrs", "max_lrs", "last_epoch"}
-_left: WeakKeyDictionary[Any, dict[tuple[int, str], tuple[Any, Any]]] = WeakKeyDictionary()
+_left: WeakKeyDictionary[Any, dict[tuple[int, str], tuple[Any, Any, float]]] = WeakKeyDictionary()
+_trained: WeakSet[Optimizer] = WeakSet()
 
 
 def _plain(value: Any) -> Any:
@@ -35,9 +37,10 @@ class Hyperparameters:
 
     def __init__(self, optimizers: Mapping[str, Optimizer], schedulers: Sequence[Any]) -> None:
         self.optimizers, self.schedulers = optimizers, schedulers
-        self.used = any(_left.get(optimizer) for optimizer in optimizers.values())
+        self.used = any(optimizer in _trained for optimizer in optimizers.values())
         self.asked: dict[str, Any] = {}
         self._raw: dict[str, Any] = {}
+        self._edited: set[str] = set()  # on the objects themselves, since training left them
         self._derived = {one: derived_options(one) for one in with_inner(schedulers)}
         for name, (owner, holder, key), number in self._places():
             now = self._raw[name] = holder[key]
@@ -47,33 +50,44 @@ class Hyperparameters:
                 self.asked[name] = known[0]
             else:
                 scheduled = key == "lr" and known[1] and known[0] != known[1]
-                self.asked[name] = known[0] * _plain(now) / known[1] if scheduled else _plain(now)
+                self.asked[name] = known[0] * known[2] * _plain(now) / known[1] if scheduled else _plain(now)
+                self._edited.add(name)
+
+    def option_name(self, optimizer: str, group: int, key: str) -> str:
+        """The name of an option of a parameter group."""
+        return "optimizer" + f".{optimizer}" * (len(self.optimizers) > 1) + f".group{group}" * bool(group) + f".{key}"
 
     def _places(self) -> Iterator[tuple[str, _Place, int]]:
         holders: list[tuple[str, Any, int, MutableMapping[str, Any]]] = []
         for name, optimizer in self.optimizers.items():
-            prefix, groups = "optimizer" + (f".{name}" if len(self.optimizers) > 1 else ""), optimizer.param_groups
-            holders += [
-                (prefix + (f".group{at}" if at else ""), optimizer, at, group) for at, group in enumerate(groups)
-            ]
+            groups = enumerate(optimizer.param_groups)
+            holders += [(self.option_name(name, at, ""), optimizer, at, group) for at, group in groups]
         for at, scheduler in enumerate(with_inner(self.schedulers)):
-            holders.append(("scheduler" + (f".{at}" if at else ""), scheduler, 0, vars(scheduler)))
+            holders.append(("scheduler." + (f"{at}." if at else ""), scheduler, 0, vars(scheduler)))
         for prefix, owner, number, holder in holders:
             for key, value in holder.items():
                 if key not in _NOT_OPTIONS and not key.startswith("_") and _plain(value) is not ...:
-                    yield f"{prefix}.{key}", (owner, holder, key), number
+                    yield prefix + key, (owner, holder, key), number
+
+    def _differs(self, name: str, before: Mapping[str, Any]) -> bool:
+        return name in before and name in self.asked and (before[name] != self.asked[name] or name in self._edited)
+
+    def new_rates(self, optimizer: str, before: Mapping[str, Any]) -> list[int]:
+        """The parameter groups whose rate differs from what a checkpoint had asked for."""
+        groups = range(len(self.optimizers[optimizer].param_groups))
+        return [at for at in groups if self._differs(self.option_name(optimizer, at, "lr"), before)]
 
     def apply(self, before: Mapping[str, Any]) -> None:
         """After a checkpoint is loaded, put back each option that differs from what that checkpoint had asked for."""
         reshaped = set()
         for name, (owner, holder, key), number in list(self._places()):
-            if name not in before or name not in self.asked or before[name] == self.asked[name]:
+            if not self._differs(name, before):
                 continue
             if key != "lr" or not before[name]:
                 holder[key] = self._raw[name]
                 reshaped.add(owner)
                 continue
-            unscheduled, factors = holder[key] == before[name], [1.0] * len(owner.param_groups)
+            unscheduled, factors = math.isclose(holder[key], before[name]), [1.0] * len(owner.param_groups)
             factors[number] = self.asked[name] / before[name]
             scale_lr(owner, self.schedulers, factors)
             if unscheduled and not isinstance(holder[key], Tensor):
@@ -86,12 +100,21 @@ class Hyperparameters:
             rates = rates_from_options(scheduler) or []
             for group, rate in zip(scheduler.optimizer.param_groups, rates, strict=False):
                 group["lr"] = rate
+        self._edited.clear()
 
-    def leave(self) -> None:
-        """Remember how training left the objects."""
+    def leave(self, factors: Mapping[str, Sequence[float]] | None = None) -> None:
+        """Remember how training left the objects, and the `factors` that their rates were given from outside."""
+        scaled = {
+            self.option_name(name, at, "lr"): one for name, own in (factors or {}).items() for at, one in enumerate(own)
+        }
+        _trained.update(self.optimizers.values())
         for name, (owner, holder, key), number in self._places():
             if name in self.asked:
-                _left.setdefault(owner, {})[number, key] = (self.asked[name], _plain(holder[key]))
+                _left.setdefault(owner, {})[number, key] = (
+                    self.asked[name],
+                    _plain(holder[key]),
+                    scaled.get(name, 1.0),
+                )
 
 
 def inherit(copies: Mapping[int, Any]) -> None:

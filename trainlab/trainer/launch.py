@@ -21,9 +21,11 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..config import TrainerConfig, choose_device
+from ..data.names import shared_names
 from ..data.seeds import kept_generators
 from ..data.sources import caveat
-from ..errors import TrainlabError, TrainlabWarning
+from ..data.traces import without_trace
+from ..errors import TrainlabError, TrainlabWarning, format_names
 from ..loop.batches import check_sets
 from ..loop.distributed import Distributed, join
 from ..loop.goals import Goal
@@ -146,6 +148,11 @@ def _warn_of_surprises(engine: Engine) -> None:
             for one in given
             if not isinstance(one, ReduceLROnPlateau)
         ]
+    if shared := shared_names(getattr(engine.batches.source, "dataset", None)):
+        notes.append(
+            f"Samples of more than one of the joined datasets are called {format_names(shared, 3)}, so their losses "
+            "and quarantines would be taken for one sample's. Have sample_id say which dataset a sample is from."
+        )
     notes.append(about_padding(components, engine.batches.source, components.step_fn))
     for validator in components.validators:
         inherited = not config.valid_collate_fn and validator.source.collate_fn is engine.batches.source.collate_fn
@@ -209,7 +216,8 @@ def open_engine(
         earlier = _about_earlier_training(config) if is_new else []
         if dist.is_main:
             if is_new:
-                _warn_of_surprises(engine)
+                with without_trace(engine.batches.source.collate_fn, strict=False):
+                    _warn_of_surprises(engine)
             for line in [
                 *news,
                 *_restart_advice(config),

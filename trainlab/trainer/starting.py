@@ -20,6 +20,7 @@ from ..data.padding import pad_collate
 from ..data.seeds import kept_generators, seed_at
 from ..data.sources import Source
 from ..data.structure import to_device
+from ..data.traces import without_trace
 from ..errors import TrainlabError, TrainlabWarning, format_names, unknown_name
 from ..loop.evaluation import Evaluator
 from ..loop.goals import Goal, parse_target
@@ -126,7 +127,8 @@ def rehearse(components: Components, goal: Goal) -> None:
     for validator in components.validators:
         with warnings.catch_warnings(), preserved(components.config.model, components.config.loss_fn, weights=True):
             warnings.filterwarnings("ignore", module="torchmetrics")  # about the classes that one batch lacks
-            validator.score(components.config.model, scores, batches=1)
+            with without_trace(validator.source.collate_fn, strict=False):
+                validator.score(components.config.model, scores, batches=1)
     _check_cycles(components, goal)
     steering = {"patience": components.monitor.name or "valid/loss"} if goal.patience else {}
     steering |= {f"the scheduler on {one.monitor}": str(one.monitor) for one in components.schedules if one.on_plateau}
