@@ -80,7 +80,7 @@ def test_tour(lab_folder, open_notebook):
     chosen = rows.filter(has=panel.page.get_by_role("cell", name="train", exact=True)).first
     name = chosen.locator("td").first.inner_text()
     chosen.click()
-    panel.play("target")
+    panel.play("recording")
     panel.button("Quarantine").click()
     expect(rows.filter(has_text="quarantined")).to_contain_text(name)
     assert run.quarantined() == [name]

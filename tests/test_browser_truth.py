@@ -157,7 +157,7 @@ def test_steering(notebook_of, lab_folder):
     panel.root.get_by_label("Learning rate", exact=True).fill("2e-3")
     panel.root.get_by_label("Learning rate", exact=True).press("Enter")
     expect(panel.root).to_contain_text("The learning rate is now 0.002")
-    choice.select_option(index=1)
+    choice.select_option(index=2)
     panel.button("Roll back").click()
     expect(panel.root).to_contain_text("Go back from step 40 to step 32?")
     panel.button("Cancel").click()
@@ -212,7 +212,55 @@ def test_listening(notebook_of, lab_folder):
     assert mark.evaluate("mark => mark.style.left") == "95%"
     panel.button("Quarantine").click()
     expect(rows.filter(has_text="valid/5.wav")).to_contain_text("quarantined")
+    panel.button("score").click()
     rows.filter(has=panel.page.get_by_role("cell", name="5.wav", exact=True)).click()
     expect(panel.root.locator(".tl-heading:visible", has_text="5.wav")).to_have_text("5.wav")
     expect(mark).to_have_count(1)
     mark.scroll_into_view_if_needed()
+
+
+LAYERED = """
+torch.manual_seed(0)
+model = nn.Sequential(*(one for _ in range(4) for one in (nn.Linear(16, 16), nn.ReLU())), nn.Linear(16, 1))
+nn.init.constant_(model[2].bias, -5)
+data = torch.utils.data.TensorDataset(torch.randn(512, 16), torch.randn(512, 1))
+tl.Trainer(model, nn.MSELoss(), torch.optim.Adam(model.parameters()), train=data, batch_size=16,
+    run_dir='layered', progress=False).fit(steps=2000)
+"""
+
+
+def test_layers(notebook_of):
+    panel = Panel(notebook_of(LAYERED, color_scheme="dark").run("layered"))
+    panel.tab("Layers (1)")
+    expect(panel.root.locator(".tl-flag:visible")).to_contain_text("units of layer 3 (ReLU) are dead since step 2")
+    panel.root.get_by_label("Show").select_option(label="Share of dead units")
+    (plot := panel.root.locator("[data-key=map] .js-plotly-plot")).scroll_into_view_if_needed()
+    panel.until(lambda: plot.evaluate("({data: [{y, z}]}) => z[y.indexOf('3 (ReLU)')]?.every(share => share == 1)"))
+    panel.root.get_by_label("Show").select_option(label="Size of the activations")
+    expect(plot).to_contain_text("1e-1")
+
+
+SWEPT = """
+def experiment(lr=0.05):
+    return toy_trainer(None, lr)
+
+sweep = tl.sweep(experiment, {'lr': [-1, 0.003, 0.03, 0.1], 'seed': [0, 1]}, run_dir='swept', minutes=0.04)
+sweep
+"""
+
+
+def test_a_sweep(notebook_of):
+    notebook = notebook_of(SWEPT)
+    panel = Panel(notebook.run("swept"))
+    expect(panel.root).to_contain_text(re.compile(r"The sweep swept is going: .*finished"))
+    expect(panel.root).to_contain_text("Invalid learning rate")
+    panel.button("Stop the sweep").click()
+    expect(panel.root).to_contain_text("The same call carries on")
+
+    panel = Panel(notebook.run("swept"))
+    expect(panel.root).to_contain_text("has ended: 6 finished, 2 failed")
+    panel.tab("Previews")
+    panel.root.get_by_role("button", name="Play lr=0.1,seed=1").click()
+    panel.tab("Options")
+    (plot := panel.root.locator("[data-key='valid/loss by lr']")).scroll_into_view_if_needed()
+    expect(plot.locator(".point")).to_have_count(6)

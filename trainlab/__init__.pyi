@@ -51,6 +51,8 @@ from .run import compare as compare
 from .run import find_runs as find_runs
 from .samples import data_samples as data_samples
 from .store.writer import Media as Media
+from .sweeps.api import Sweep as Sweep
+from .sweeps.api import sweep as sweep
 from .trackers.base import Tracker as Tracker
 from .trackers.comet import Comet as Comet
 from .trackers.options import sweep_options as sweep_options

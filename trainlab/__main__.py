@@ -10,7 +10,7 @@ import sys
 from .cli.app import run_command
 
 # %% ../nbs/cli/main.ipynb #570631e0
-_MODULES = ("lab", "train", "inspect", "audit", "predict", "generate", "pack", "sync")
+_MODULES = ("lab", "train", "sweep", "inspect", "audit", "predict", "generate", "pack", "sync")
 
 
 def main() -> None:

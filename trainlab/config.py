@@ -131,6 +131,12 @@ def _triggers(name: str, value: Any) -> Any:
     return value
 
 
+def _step_triggers(name: str, value: Any) -> Any:
+    if any(trigger.unit != "steps" for trigger in as_triggers(value, name)):
+        raise TrainlabError(f'{name}={value!r} must be in steps, such as "50 steps", or None for never.')
+    return value
+
+
 def _changes(name: str, value: Any) -> Any:
     names = [value] if isinstance(value, str) else value
     for one in names:
@@ -294,6 +300,14 @@ class TrainerConfig:
     preview_every: Every = _watching("validation", "How often to write previews.", **_every, recipes=True)
     log_every: Every = _watching(
         "1 step", "How often to add the steps' mean numbers to the history.", **_every, recipes=True
+    )
+    layers_every: Every = _watching(
+        "200 steps",
+        "How often to measure the layers, besides early on and when the gradient soars. None turns it off.",
+        _FREE,
+        check=_step_triggers,
+        record=_in_words,
+        recipes=True,
     )
 
     run_dir: str | os.PathLike[str] | None = _run(

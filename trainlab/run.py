@@ -16,10 +16,13 @@ import pandas as pd
 
 from .errors import TrainlabError, TrainlabWarning, format_names, unknown_name
 from .hunt.incidents import Incident, incident_table, read_incident
+from .hunt.layer_findings import LayerFinding, layer_findings
 from .store import inbox, queries
 from .store.checkpoints import load_into
 from .store.folder import RunFolder, run_folders
+from .store.layers import read_layers
 from .store.samples import sample_table
+from .store.sweeps import SweepFolder
 
 if TYPE_CHECKING:
     from torch import nn
@@ -78,6 +81,19 @@ class Run:
         """The samples that were left out of a mean, and why: step, branch, name, sample, problem."""
         history = self.folder.history
         return _table(queries.problems(history, history.lineage()), "step branch name sample problem")
+
+    def layers(self, branch: int | None = None) -> pd.DataFrame:
+        """Each layer at each step that was measured, on the current branch or another.
+
+        The columns are step, layer, type, state, the root mean squares activation, gradient and weight, the ratio
+        update, and the shares dead and saturated. What was not measured is NaN.
+        """
+        return read_layers(self.folder.history, self.folder.history.lineage(branch)).table()
+
+    def layer_findings(self, step: int | None = None, branch: int | None = None) -> list[LayerFinding]:
+        """What looks wrong in the layers, now or as of a `step`. Each has a `kind`, `layers` and a `message`."""
+        history = self.folder.history
+        return layer_findings(read_layers(history, history.lineage(branch), self.step if step is None else int(step)))
 
     def previews(self) -> pd.DataFrame:
         """The preview files: step, branch, item, role, kind, file, and a dict about each."""
@@ -296,6 +312,10 @@ def compare(*runs: Any) -> "Comparison":
     """Runs side by side: give runs, their folders, a list of them, or a folder that holds them, by default runs/."""
     from trainlab.ui.comparison import Comparison
 
+    if len(runs) == 1 and isinstance(runs[0], str | os.PathLike) and (folder := SweepFolder(runs[0])).file.exists():
+        from trainlab.ui.sweeps import SweepView
+
+        return SweepView(folder, Run)
     found: list[Run] = []
     for one in [
         inner for given in runs or ["runs"] for inner in (given if isinstance(given, list | tuple) else [given])

@@ -2,9 +2,10 @@
 
 # %% auto #0
 __all__ = ['TorchDispatchMode', 'outside_dispatch_modes', 'newest_node', 'running_node', 'was_written', 'version', 'buffer_table',
-           'hook_count', 'parameter_table', 'is_persistent', 'uncompiled', 'map_tensors', 'TransparentWrapper',
-           'with_inner', 'closed_form_rates', 'derived_options', 'set_last_rates', 'stop_watching_workers',
-           'worker_processes', 'end_workers', 'show_dataset_to_worker', 'forget_backward_passes']
+           'hook_count', 'parameter_table', 'is_persistent', 'uncompiled', 'is_compiled', 'map_tensors',
+           'TransparentWrapper', 'with_inner', 'closed_form_rates', 'derived_options', 'set_last_rates',
+           'stop_watching_workers', 'worker_processes', 'end_workers', 'show_dataset_to_worker',
+           'forget_backward_passes']
 
 # %% ../nbs/torch_internals.ipynb #58330db1
 import sys
@@ -73,6 +74,14 @@ def uncompiled(model: nn.Module) -> nn.Module:
     """The model inside `torch.compile`'s wrapper, whose weights have their own names."""
     compiler = sys.modules.get("torch._dynamo")  # it takes a second to import, and until then nothing is compiled
     return model._orig_mod if compiler and isinstance(model, compiler.OptimizedModule) else model
+
+
+def is_compiled(code: Any) -> bool:
+    """Whether a function or a module has been through `torch.compile` or TorchScript."""
+    if not isinstance(code, nn.Module):
+        return hasattr(code, "_torchdynamo_orig_callable") and code._torchdynamo_orig_callable is not None
+    wrapped = isinstance(code, torch.jit.ScriptModule) or uncompiled(code) is not code
+    return wrapped or code._compiled_call_impl is not None or is_compiled(code.forward)
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:

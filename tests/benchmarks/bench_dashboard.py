@@ -6,13 +6,16 @@ The first two are measured in a real JupyterLab, whose Chromium shares the machi
 """
 
 import argparse
+import os
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 import trainlab as tl
 from trainlab.store.folder import RunFolder
@@ -56,10 +59,12 @@ def opening(path, steps):
 
 
 def slowdown(notebook, folder, repeats):
+    """In CPU seconds of the kernel and all its threads, which other work on the machine hardly changes."""
+    kernel = psutil.Process(int((folder / "kernel.pid").read_text()))
     seconds = {"closed": [], "open": []}
     for repeat in range(repeats):
         for kind in sorted(seconds, reverse=repeat % 2):  # alternately first
-            before = set(folder.glob("runs/*"))
+            before, began = set(folder.glob("runs/*")), sum(kernel.cpu_times()[:2])
             cell = notebook.run(f"# {kind}")
             if kind == "open":
                 expect(cell.locator(".js-plotly-plot").first).to_be_visible()
@@ -68,12 +73,23 @@ def slowdown(notebook, folder, repeats):
             while run.folder.about()["status"] == "running":
                 notebook.page.wait_for_timeout(1000)
             assert run.status == "finished", run.summary()["reason"]
-            seconds[kind].append(run.summary()["seconds"])
+            seconds[kind].append(sum(kernel.cpu_times()[:2]) - began)
     for kind, times in seconds.items():
-        print(f"denoise with the dashboard {kind}: {', '.join(f'{one:.1f}' for one in times)} s")
+        print(f"denoise with the dashboard {kind}: {', '.join(f'{one:.1f}' for one in times)} CPU seconds")
     ratio = statistics.median(seconds["open"]) / statistics.median(seconds["closed"])
-    print(f"An open dashboard slows it by {ratio - 1:+.1%} (goal 5%).")
-    return statistics.median(seconds["closed"]) / run.step
+    print(f"An open dashboard costs the kernel {ratio - 1:+.1%} (goal 5%).")
+    return run.summary()["seconds"] / run.step
+
+
+def first_sound(folder):
+    """In a new process with an empty cache of compiled code."""
+    code = (
+        "import time, numpy, trainlab as tl; tl.Trainer; began = time.process_time(); "
+        "noise = numpy.random.default_rng(0).normal(size=32000) / 10; "
+        "tl.listen(input=noise + noise[::-1], target=noise, sample_rate=16000).snapshot(); "
+        "print(f'The first sound takes {time.process_time() - began:.1f} CPU seconds (goal 5).')"
+    )
+    subprocess.run([sys.executable, "-c", code], env=os.environ | {"NUMBA_CACHE_DIR": str(folder)}, check=True)
 
 
 def pausing(notebook, step_seconds):
@@ -101,18 +117,20 @@ def pausing(notebook, step_seconds):
 
 def main(arguments=()):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=1200, help="the length of the denoise runs")
-    parser.add_argument("--repeats", type=int, default=1)
+    parser.add_argument("--steps", type=int, default=600, help="the length of the denoise runs")
+    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--long-steps", type=int, default=1_000_000)
     options = parser.parse_args(arguments)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         opening(folder / "long", options.long_steps)
+        first_sound(folder / "cache")
         if not CHROMIUM:
             return print("Chromium is not on the PATH, so the slowdown and Pause were not measured.")
-        start = f"tl.recipe('denoise', steps={options.steps}).start()"
+        start = f"tl.recipe('denoise', steps={options.steps}, threads=1).start()"
         cells = [
-            "import trainlab as tl\ntl.recipe('denoise', steps=2).configure(progress=False).fit();  # warm up",
+            "import os, pathlib, trainlab as tl\npathlib.Path('kernel.pid').write_text(str(os.getpid()))\n"
+            "tl.recipe('denoise', steps=2).configure(progress=False).fit();  # warm up",
             f"{start};  # closed",
             f"{start}  # open",
             "tl.recipe('denoise', validate_every='1000 steps').start()  # pause",

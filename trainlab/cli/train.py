@@ -10,16 +10,10 @@ from typing import Annotated, Any
 
 import typer
 
-from .app import RunPath, Words, app
+from .app import ConfigName, RecipeName, RunPath, Words, app
 from ..errors import TrainlabError
 
 # %% ../../nbs/cli/train.ipynb #7926dac1
-_RecipeName = Annotated[
-    str, typer.Argument(metavar="RECIPE", help="A recipe such as denoise, or FILE.py:NAME of your own.")
-]
-_Config = Annotated[str | None, typer.Option(metavar="FILE_OR_PRESET", help="A YAML file of options, or a preset.")]
-
-
 def _fit(recipe: Any, trainer: Any) -> None:
     from trainlab.loop.distributed import rank
 
@@ -44,12 +38,12 @@ def _fit(recipe: Any, trainer: Any) -> None:
 
 @app.command()
 def train(
-    recipe: _RecipeName,
+    recipe: RecipeName,
     words: Words = None,
     run_dir: Annotated[
         Path | None, typer.Option(help="The run folder, resumed if it exists. By default a new one under runs/.")
     ] = None,
-    config: _Config = None,
+    config: ConfigName = None,
     resume: Annotated[
         bool, typer.Option(help="With --no-resume, start a numbered folder beside an existing run.")
     ] = True,
@@ -73,7 +67,7 @@ def resume(run: RunPath, words: Words = None) -> None:
 
 
 @app.command()
-def options(recipe: _RecipeName, words: Words = None, config: _Config = None) -> None:
+def options(recipe: RecipeName, words: Words = None, config: ConfigName = None) -> None:
     """Print a recipe's options as YAML, which --config reads."""
     import yaml
 

@@ -34,6 +34,7 @@ class Scores(dict[str, float]):
         self.steers = False
         self.problems: list[Problem] = []
         self.per_sample: dict[str, list[tuple[Sequence[str], np.ndarray]]] = defaultdict(list)
+        self.sample_weights: dict[str, list[np.ndarray]] = defaultdict(list)  # of those, in the mean
         self.losses: list[tuple[str, Batch, np.ndarray]] = []  # by set; the batches are without their data
         self.asked: dict[str, set[str]] = defaultdict(set)  # by set: the names of the samples that were to be scored
         self.matrices: dict[str, np.ndarray] = {}
@@ -56,6 +57,7 @@ class Scores(dict[str, float]):
         good = np.isfinite(values)
         if len(values) == len(samples):
             self.per_sample[name].append((samples, values))
+            self.sample_weights[name].append(weights)
             for row in np.flatnonzero(~good).tolist():
                 self.problems.append(
                     Problem(name, samples[row], (reasons[row] if reasons else None) or f"it is {values[row]}")
@@ -83,6 +85,7 @@ class Scores(dict[str, float]):
             self.add_mean(name, total / (weight or 1), weight)
         for name, batches in other.per_sample.items():
             self.per_sample[name] += batches
+            self.sample_weights[name] += other.sample_weights[name]
         for prefix, names in other.asked.items():
             self.asked[prefix] |= names
         self.problems += other.problems

@@ -7,6 +7,7 @@ __all__ = ['evaluate', 'Validator', 'record_baseline']
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 
+import numpy as np
 from torch import nn
 
 from .evaluation import Evaluator
@@ -16,12 +17,25 @@ from .reading import ReadLog
 from .scores import Scores
 from .triggers import Every, Interval, Trigger
 from ..store.history import INCOMPLETE
+from ..store.sample_scores import add_sample_scores
+from ..store.writer import Rows
 
 # %% ../../nbs/loop/validation.ipynb #fadd6b0c
 def _due(interval: Interval, state: TrainState) -> Trigger | None:
     if state.dist.size > 1 and any(trigger.timed for trigger in interval.triggers):
         return state.dist.run_on_main("the clock", lambda: interval.is_due(state.step, state.ended_epoch))
     return interval.is_due(state.step, state.ended_epoch)
+
+
+def _record_samples(writer: Rows, scores: Scores) -> None:
+    """Record each sample's own value of the scores that are wholly a mean of such values."""
+    doubtful = tuple({f"{role}/" for role, batch, _ in scores.losses if batch.doubt})
+    for name, batches in scores.per_sample.items():
+        if not batches or "/loss/" in name or name.startswith(doubtful):
+            continue
+        values, weights = np.concatenate([own for _, own in batches]), np.concatenate(scores.sample_weights[name])
+        if np.isclose(weights[np.isfinite(values)].sum(), scores.sums[name][1], rtol=1e-9):
+            add_sample_scores(writer, name, [sample for names, _ in batches for sample in names], values, weights)
 
 
 def evaluate(state: TrainState, evaluators: Sequence[Evaluator]) -> Scores:
@@ -33,6 +47,7 @@ def evaluate(state: TrainState, evaluators: Sequence[Evaluator]) -> Scores:
     state.record(scores)
     if state.writer:
         state.writer.add_findings(scores.problems, scores.matrices)
+        _record_samples(state.writer, scores)
     state.timer.lap("validation")
     return scores
 

@@ -56,7 +56,8 @@ class RunFolder:
     def options(self) -> dict[str, Any]:
         """What `options.yaml` holds."""
         try:
-            return yaml.safe_load((self.path / "options.yaml").read_bytes())
+            loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # libyaml's is ten times as fast
+            return yaml.load((self.path / "options.yaml").read_bytes(), loader)
         except (OSError, yaml.YAMLError) as error:
             raise TrainlabError(f"Cannot read {self.path / 'options.yaml'}: {error}") from None
 

@@ -7,7 +7,8 @@ __all__ = ['INCOMPLETE', 'Parents', 'Position', 'Lineage', 'History']
 import math
 import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,13 +24,16 @@ _TABLES = {
     "previews": "item TEXT, role TEXT, kind TEXT, file TEXT, about TEXT, PRIMARY KEY (branch, step, item, role)",
     "matrices": "name TEXT, value TEXT, PRIMARY KEY (branch, name, step)",
     "samples": "role TEXT, first INT, data BLOB, PRIMARY KEY (branch, step, role)",
+    "sample_scores": "name TEXT, list TEXT, data BLOB, PRIMARY KEY (branch, name, step)",
     "places": "first INT, data BLOB, PRIMARY KEY (branch, step)",
+    "layers": "slot INT, data BLOB, PRIMARY KEY (branch, slot)",
     "incidents": "id INT, kind TEXT, samples TEXT, detail TEXT, PRIMARY KEY (id)",
     "branches": "parent INT, PRIMARY KEY (branch)",  # step is where it leaves its parent
 }
 _UNSTAMPED = {
     "position": "branch INT, step INT, epoch INT, seconds REAL",
     "names": "role TEXT, sample INT, name TEXT, PRIMARY KEY (role, sample)",
+    "sample_lists": "list TEXT PRIMARY KEY, names BLOB",
 }
 INCOMPLETE = "valid/incomplete"  # above zero at a validation that lost that share of its samples, and does not count
 _ROWS_PER_STATEMENT = 500  # each statement takes the interpreter's lock back from the training thread once
@@ -72,6 +76,9 @@ class Lineage(NamedTuple):
         return f"({' OR '.join(parts)})"
 
 # %% ../../nbs/store/history.ipynb #60415aad
+_held: ContextVar[tuple[Path, sqlite3.Connection] | None] = ContextVar("held", default=None)
+
+
 class History:
     """The SQLite file of a run."""
 
@@ -116,13 +123,23 @@ class History:
                 "REPLACE INTO position (rowid, branch, step, epoch, seconds) VALUES (1,?,?,?,?)", position
             )
 
+    @contextmanager
+    def connected(self) -> Iterator[None]:
+        """A block whose queries share one connection, which takes longer to open than most of them do."""
+        with ExitStack() as stack:
+            with suppress(sqlite3.DatabaseError):  # which is for the first query to report
+                stack.callback(_held.reset, _held.set((self.path, stack.enter_context(self._connection("rw")))))
+            yield
+
     def query(self, sql: str, *values: Any) -> list[tuple[Any, ...]]:
         """The rows that a SELECT gives. A table that the run has not made, or not yet, is empty."""
-        if not self.path.exists() and not (self.path.parent / "checkpoints").exists():
+        held = _held.get()
+        shared = held[1] if held and held[0] is self.path else None
+        if not shared and not self.path.exists() and not (self.path.parent / "checkpoints").exists():
             return []
         try:
             # Not read-only: after a kill in mid-commit, the first reader must roll the journal back.
-            with self._connection("rw") as connection:
+            with shared or self._connection("rw") as connection:
                 return connection.execute(sql, values).fetchall()
         except sqlite3.DatabaseError as error:
             if str(error).removeprefix("no such table: ") in _TABLES | _UNSTAMPED:

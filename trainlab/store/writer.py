@@ -128,6 +128,10 @@ class Rows:
         """Say what the samples with some numbers are called, for good."""
         self._rows["names"] += [(role, index, _text(name)) for index, name in named]
 
+    def sample_list(self, key: str, names: bytes) -> None:
+        """Store the packed names of a set's samples under a key, for good."""
+        self._rows["sample_lists"].append((key, names))
+
     def rename(self, role: str, named: Iterable[tuple[int, str]]) -> None:
         """Say what the samples at some indexes are called from this step on."""
         branch, step, _, _ = self.position

@@ -27,6 +27,7 @@ from ..errors import TrainlabError
 from ..hunt.detectors import Collapse
 from ..hunt.guard import GuardPlugin
 from ..hunt.health import Health
+from ..hunt.layers import LayerRecorder
 from ..hunt.policies import Guard
 from ..hunt.quarantine import Quarantine, exclusions_of
 from ..loop.averaging import EMA
@@ -47,6 +48,7 @@ from ..metrics.previews import AudioPreviews
 from ..metrics.scorers import scorers_for
 from ..store.checkpoints import Keep
 from ..store.folder import RunFolder
+from ..torch_internals import is_compiled
 from ..trackers.plugin import Tracking
 from ..trackers.registry import as_trackers
 
@@ -128,7 +130,10 @@ class Components:
         self.schedules = _schedules(config, self.validators, self.monitor)
         self.scaler = LossScale() if config.precision == "fp16" else None
         samples = SampleRecorder([role for role, source in sources.items() if isinstance(source, Stream)])
+        compiled = bool(config.compile) or is_compiled(config.train_step)
+        self.layers = LayerRecorder(config.layers_every, compiled)
         standard: list[Plugin | None] = [
+            self.layers,
             Recorder(config.log_every),
             samples,
             self.monitor,
@@ -162,7 +167,7 @@ class Components:
         options["by_position"] = self._by_position
         return make_source(config.train, "train", workers=config.num_workers, weights=config.sample_weights, **options)
 
-    def evaluators(self, given: Any, role: str, workers: int | None = None) -> list[Evaluator]:
+    def evaluators(self, given: Any, role: str, workers: int | None = None, seed: int | None = None) -> list[Evaluator]:
         """An evaluator for each set of a `valid` or `test` option."""
         config, found = self.config, []
         own = config.train_step if config.loss_fn is None else None
@@ -175,7 +180,7 @@ class Components:
                 prefix,
                 batch_size=one.batch_size or config.valid_batch_size or share,
                 collate_fn=one.collate_fn or config.valid_collate_fn or config.collate_fn or loaders_own,
-                seed=self.seed,
+                seed=self.seed if seed is None else seed,
                 count=config.count_samples,
                 by_position=self._by_position,
                 workers=config.num_workers if workers is None else workers,
@@ -198,7 +203,8 @@ class Components:
         if type(one.dataset) is DataLoader and one.dataset.batch_sampler is not None:
             one = replace(one, dataset=one.dataset.dataset, collate_fn=one.dataset.collate_fn)
         one = replace(one, batch_size=1, subset=config.previews if indexed(one.dataset) else None)
-        (evaluator,) = self.evaluators(one, "preview", workers=0)
+        # Runs of any seed preview the same clips, so that they can be compared. One of format 1 keeps those it has.
+        (evaluator,) = self.evaluators(one, "preview", workers=0, seed=self.seed if self._by_position else 0)
         metrics = [scorer.metric for scorer in evaluator.scorers if isinstance(scorer.metric, Metric)]  # type: ignore[attr-defined]
         return AudioPreviews(evaluator, self.keys, config.sample_rate, config.previews, metrics)
 

@@ -7,7 +7,7 @@ __all__ = ['Engine']
 import time
 import traceback
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Literal
 
@@ -24,7 +24,7 @@ from ..loop.outages import Outages
 from ..loop.plugins import Status, TrainState
 from ..loop.precision import kernels
 from ..loop.reading import ReadLog
-from ..loop.step import Overflow, Step
+from ..loop.step import Overflow, Phase, Step
 from ..loop.validation import Validator, record_baseline
 from .build import Components
 from .checkpointer import Checkpointer
@@ -116,6 +116,13 @@ class Engine:
         attempt, guard = Attempt(self.state, self.batches, self.train_step), self.guard
         self.components.quarantine.filter(attempt)
         scale = first_scale = self.components.scaler.scale if self.components.scaler else None
+        probe = self.components.layers.probe_for(self.state)
+
+        def check(phase: Phase) -> float | None:
+            if probe:
+                probe.take_gradients(phase.parameters)
+            return guard.check(attempt, phase)
+
         while True:
             if self.batches.current.failures and not self.outages.outlast():
                 return "later"
@@ -124,14 +131,10 @@ class Engine:
                 attempt.require_loaded()
                 if not batches:
                     return None
-                step = self.train_step.take(
-                    attempt.number,
-                    batches,
-                    attempt.carries,
-                    lambda phase: guard.check(attempt, phase),
-                    attempt.committed,
-                    scale,
-                )
+                with probe.attempt() if probe else nullcontext():
+                    step = self.train_step.take(
+                        attempt.number, batches, attempt.carries, check, attempt.committed, scale
+                    )
                 break
             except Overflow as overflow:
                 scale = overflow.lower_scale

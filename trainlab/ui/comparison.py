@@ -4,31 +4,35 @@
 __all__ = ['Comparison']
 
 # %% ../../nbs/ui/comparison.ipynb #c47f00b7
-from collections.abc import Mapping, Sequence
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import ipywidgets as widgets
 import pandas as pd
 
-from ..errors import format_names
+from ..errors import TrainlabError, format_names, unknown_name
 from ..store import queries
+from ..store.digests import Digest, Digests, stamp
 from ..store.writer import Media
 from .curves import Look, Reader, chart, curve, event_words, quantities
 from .dashboard import Following, LookBar
+from .differences import differences, held_out_names
 from .figures import COLOURS, DASHES, GREY, Figure, trace
 from .markup import table_html, words
 from .media import media_blocks
-from .overview import options_of
 from .pages import Block, charts, markup, text
 from .previews import preview_media, preview_steps
-from .steering import LIVE, status_of
-from .views import View, set_shown
+from .tabs import Tabs
+from .views import Table, View, row, set_shown
 
 # %% ../../nbs/ui/comparison.ipynb #bb1e1d5b
 def _labelled(runs: Sequence[Any]) -> dict[str, Any]:
     by_path = {run.path.resolve(): run for run in runs}
-    for depth in range(1, max(len(path.parts) for path in by_path) + 1):
+    for depth in range(1, max((len(path.parts) for path in by_path), default=1) + 1):
         labelled = {words(Path(*path.parts[-depth:])): run for path, run in by_path.items()}
         if len(labelled) == len(by_path):
             break
@@ -54,10 +58,27 @@ def _overlaid(readers: Mapping[str, Reader], look: Look, containing: str = "", m
         figures.append(drawing)
     return figures
 
-# %% ../../nbs/ui/comparison.ipynb #004c0d76
-def _was_steered(run: Any) -> bool:
-    kinds = {event.kind for event in queries.events(run.folder.history, None)}
-    return bool(kinds & {"fork", "set_lr", "rollback", "quarantine", "init_from"})
+# %% ../../nbs/ui/comparison.ipynb #2350589b
+def _ranked(digests: Mapping[str, Digest]) -> list[str]:
+    """The labels of the runs that can be read, best first."""
+    monitors = Counter((one.monitor, one.mode) for one in digests.values() if one.monitor)
+    name, mode = max(monitors, key=monitors.__getitem__, default=("train/loss", "min"))
+
+    def badness(label: str) -> float:
+        value = digests[label].scores.get(name, math.nan)
+        return math.inf if math.isnan(value) else -value if mode == "max" else value
+
+    return sorted((label for label, one in digests.items() if one.status != "unreadable"), key=badness)
+
+
+def _score_table(digests: Mapping[str, Digest]) -> pd.DataFrame:
+    rows = []
+    for one in digests.values():
+        names = held_out_names(one.scores) or one.scores.keys() & {"train/loss"}
+        progress = {"status": one.status, "steps": one.step, "best step": one.best_step}
+        rows.append(progress | {name: one.scores[name] for name in names})
+    table = pd.DataFrame(rows or {"status": [], "steps": [], "best step": []}, pd.Index(list(digests), name="run"))
+    return table.astype({"best step": "Int64"})
 
 
 def _course(run: Any) -> dict[str, str]:
@@ -75,91 +96,265 @@ def _course(run: Any) -> dict[str, str]:
     return found | {"in quarantine": format_names(run.quarantined(), 3) if run.quarantined() else ""}
 
 
+def _option_table(runs: Mapping[str, Any], digests: Mapping[str, Digest]) -> pd.DataFrame:
+    steered, columns = any(one.steered for one in digests.values()), dict[str, dict[str, str]]()
+    for label, one in digests.items():
+        columns[label] = {}
+        if steered and one.status != "unreadable":
+            with runs[label].folder.history.connected():
+                columns[label] = _course(runs[label])
+        columns[label] |= {key.removeprefix("config."): str(value) for key, value in one.options.items()}
+    known = [column for column in columns.values() if column]
+    keys = dict.fromkeys(key for column in known for key in column if key != "trainer.run_dir")
+    differing = [key for key in keys if len({column.get(key, "") for column in known}) > 1]
+    cells = [[column.get(key, "") for column in columns.values()] for key in differing]
+    return pd.DataFrame(cells, pd.Index(differing, name="option"), list(columns), dtype=object)
+
+
+def _numbers_if_all(column: pd.Series) -> pd.Series:
+    """A column of options as numbers if it can be, so that it sorts as they do."""
+    with suppress(ValueError, TypeError):
+        return pd.to_numeric(column) if (column != "").all() else column
+    return column
+
+# %% ../../nbs/ui/comparison.ipynb #4d6ae447
+def _offer(menu: widgets.Dropdown, options: Sequence[tuple[str, Any]]) -> None:
+    """Give a menu its options, and keep its choice if that is among them."""
+    if menu.options != tuple(options):
+        chosen, values = menu.value, [value for _, value in options]
+        menu.options = tuple(options)
+        menu.value = chosen if chosen in values else next(iter(values), None)
+
+# %% ../../nbs/ui/comparison.ipynb #3b4fb572
+_MOST_DRAWN = 16
+_MOST_COLUMNS = 6  # with more runs than this, the options that differ are columns of the table of runs
+_MOST_SAVED = 30
+_ABOUT_INTERVALS = (
+    "The difference is the second run less the first, each at its best step. From low to high is its 95% paired "
+    "confidence interval over clips. It leaves out the spread between seeds."
+)
+
+
 class Comparison(Following):
     """Several runs side by side. As the last line of a cell it shows itself, and follows those that are live."""
 
-    def __init__(self, runs: Sequence[Any]) -> None:
+    def __init__(self, runs: Sequence[Any], panes: Mapping[str, tuple[Any, Callable[[], None]]] | None = None) -> None:
         super().__init__()
-        self.runs = _labelled(runs)
-        self._readers = {label: Reader(run) for label, run in self.runs.items()}
-        self.bar, self.tables, self.media = LookBar(self.refresh), View(hello=self.refresh), View()
-        self.charts, self.item = View(zoom=self.bar.zoom), widgets.Dropdown(description="Sample")
-        self.item.observe(lambda _: self.refresh(), "value")
-        self.tabs = widgets.Tab(
-            [widgets.VBox([self.bar, self.charts]), widgets.VBox([self.item, self.media])],
-            titles=["Curves", "Previews"],
-        )
-        self.tabs.observe(lambda _: self.refresh(), "selected_index")
-        self.body.children = [self.fault, self.tables, self.tabs]
+        self.runs, self.digests = _labelled(runs), dict[str, Digest]()
+        self._cache, self._readers = Digests(), dict[str, Reader]()
+        self._clicked: str | None = None
         self._heard: object = None
+        self._drawing = False
+        self.table, self.notes = Table(self._select, page_size=10), View(hello=self.refresh)
+        self.bar = LookBar(self.refresh)
+        self.charts, self.media, self.intervals = View(zoom=self.bar.zoom), View(), View()
+        self.item, self.first, self.second, self.most = (
+            widgets.Dropdown(description=name) for name in ("Sample", "First", "Second", "Draw")
+        )
+        _offer(self.most, [(f"the best {count}", count) for count in (_MOST_DRAWN, 64)] + [("all", math.inf)])
+        for menu in (self.item, self.first, self.second, self.most):
+            menu.observe(lambda _: self.refresh(), "value")
+        pair = row(self.first, self.second)
+        self._panes = {
+            **(panes or {}),
+            "Curves": (widgets.VBox([self.bar, self.charts]), self._draw_curves),
+            "Previews": (widgets.VBox([self.item, self.media]), self._draw_previews),
+            "Difference": (widgets.VBox([pair, self.intervals]), self._draw_difference),
+        }
+        self.tabs = Tabs({title: pane for title, (pane, _) in self._panes.items()}, self.refresh)
+        self.body.children = [self.fault, self.table, self.notes, self.most, self.tabs]
+
+    # Its tables
+
+    def read(self) -> bool:
+        """Bring `digests` up to date, and say whether any run is live."""
+        self.digests = {label: self._cache.of(run.folder) for label, run in self.runs.items()}
+        return any(one.live for one in self.digests.values())
 
     def scores(self) -> pd.DataFrame:
         """A row for each run: its status, its steps, and its validation and test scores at its best step."""
-        rows = {}
-        for label, run in self.runs.items():
-            summary = run.summary()
-            scores = summary["best"] or summary["latest"]
-            held_out = [name for name in scores if name.startswith(("valid/", "test/")) and "/loss/" not in name]
-            rows[label] = {"status": summary["status"], "steps": summary["step"], "best step": summary["best_step"]}
-            rows[label] |= {name: scores[name] for name in held_out or scores.keys() & {"train/loss"}}
-        return pd.DataFrame.from_dict(rows, orient="index").astype({"best step": "Int64"}).rename_axis("run")
+        with self._lock:
+            self.read()
+            return _score_table(self.digests)
 
     def options(self) -> pd.DataFrame:
         """The options that differ, with a column for each run. Forks and steering come first, if there was any."""
-        steered = any(_was_steered(run) for run in self.runs.values())
-        columns = {label: (_course(run) if steered else {}) | options_of(run) for label, run in self.runs.items()}
-        table = pd.DataFrame(columns).fillna("")
-        differs = (table.nunique(axis=1) > 1) & (table.index != "trainer.run_dir")
-        return table[differs].rename_axis("option")
+        with self._lock:
+            self.read()
+            return _option_table(self.runs, self.digests)
+
+    def difference(self, first: Any = None, second: Any = None, confidence: float = 0.95) -> pd.DataFrame:
+        """For each score, the `second` run less the `first`, with its paired `confidence` interval over clips.
+
+        Each is a label, a run or a folder. By default they are the two runs in their order, or of more, the second
+        best and the best.
+        """
+        with self._lock:
+            self.read()
+            if first is None and second is None and len(self._default_pair()) < 2:
+                raise TrainlabError("A difference needs two runs that can be read.")
+            if (first is None) != (second is None):
+                raise TrainlabError("Name both runs, as in difference('a', 'b'), or neither.")
+            pair = self._default_pair() if first is None else [self._label(first), self._label(second)]
+            return self._differences(pair, confidence)
 
     def previews(self, item: str) -> dict[str, Media]:
         """An item's output from each run, at the preview nearest its best step, between the input and the target."""
+        with self._lock:
+            self.read()
+            return self._previews(item, [label for label in self.runs if self.digests[label].status != "unreadable"])
+
+    def _label(self, given: Any) -> str:
+        if isinstance(given, str) and given in self.runs:
+            return given
+        for label, run in self.runs.items():
+            if not isinstance(given, int) and run.path.resolve() == Path(given).expanduser().resolve():
+                return label
+        raise unknown_name("run", str(given), self.runs)
+
+    def _default_pair(self) -> list[str]:
+        ranked = _ranked(self.digests)
+        return list(self.runs) if len(self.runs) == len(ranked) == 2 else ranked[:2][::-1]
+
+    def _differences(self, pair: Sequence[str], confidence: float = 0.95) -> pd.DataFrame:
+        first, second = ((self.runs[label].folder, self.digests[label]) for label in pair)
+        return differences(first, second, confidence)
+
+    def _previews(self, item: str, labels: Sequence[str]) -> dict[str, Media]:
         outputs: dict[str, Media] = {}
         shared: dict[str, Media] = {}
-        for label, run in self.runs.items():
-            if steps := preview_steps(run).get(item):
-                best = run.summary()["best_step"] or steps[-1]
-                media = preview_media(run, item, step := min(steps, key=lambda step: abs(step - best)))
+        for label in labels:
+            if steps := preview_steps(self.runs[label]).get(item):
+                best = self.digests[label].best_step or steps[-1]
+                media = preview_media(self.runs[label], item, step := min(steps, key=lambda step: abs(step - best)))
                 shared = {role: media.pop(role) for role in ("input", "target") if role in media} | shared
                 for role, medium in media.items():
                     outputs[f"{label}, step {step:,}" + f", {role}" * (role != "output")] = medium
         return shared | outputs
 
-    def _tables(self) -> list[Block]:
-        options = self.options().reset_index(allow_duplicates=True)
-        differing = markup(table_html(options)) if len(options) else text("Their options are the same.")
-        return [markup(table_html(self.scores().reset_index())), differing]
+    # What is shown
+
+    def rows(self) -> pd.DataFrame:
+        """The table at the top, indexed by the runs' labels."""
+        table = _score_table(self.digests)
+        if len(self.runs) > _MOST_COLUMNS:
+            options = _option_table(self.runs, self.digests).T.apply(_numbers_if_all)
+            table = table.join(options.rename(columns={name: f"{name} (option)" for name in table.columns}))
+            table = table.loc[list(dict.fromkeys([*_ranked(self.digests), *self.runs]))]
+        return table.rename_axis(None).assign(run=table.index)[["run", *table.columns.drop("run", errors="ignore")]]
+
+    def remarks(self) -> list[Block]:
+        """What stands below the table."""
+        blocks = [text(one.reason, "tl-flag") for one in self.digests.values() if one.status == "unreadable"][:3]
+        if len(self.runs) <= _MOST_COLUMNS:
+            options = _option_table(self.runs, self.digests).reset_index(allow_duplicates=True)
+            blocks.append(markup(table_html(options)) if len(options) else text("Their options are the same."))
+        return blocks + self.verdict()
+
+    def verdict(self) -> list[Block]:
+        """A sentence on whether the best run's lead in the monitored score is noise."""
+        if len(pair := self._default_pair()) < 2:
+            return []
+        table, name = self._differences(pair), self.digests[pair[1]].monitor
+        if name not in table.index or not (found := table.loc[name].to_dict())["verdict"]:
+            return []
+        interval = f"95% interval {found['low']:+.3g} to {found['high']:+.3g} over {found['clips']:,} clips"
+        verdict = "within noise" if found["verdict"] == "within noise" else "more than the clips' noise"
+        lead = f"{name} of {pair[1]} less that of {pair[0]}: {found['difference']:+.3g}"
+        return [text(f"{lead} ({interval}), which is {verdict}. {found['note']}".strip())]
+
+    def _select(self, chosen: pd.Series) -> None:
+        self._clicked = chosen["label"]
+        self.refresh()
+
+    def _drawn(self) -> list[str]:
+        """The runs whose curves and previews are shown, in their own order."""
+        wanted = sorted(_ranked(self.digests), key=lambda label: (label != self._clicked, not self.digests[label].live))
+        chosen = set(wanted[: min(self.most.value, len(wanted))])
+        return [label for label in self.runs if label in chosen]
+
+    def _figures(self, look: Look, containing: str = "", most: int = 24) -> list[Figure]:
+        self._readers = {label: self._readers.get(label) or Reader(self.runs[label]) for label in self._drawn()}
+        for reader in self._readers.values():
+            with reader.history.connected():
+                reader.update()
+        return _overlaid(self._readers, look, containing, most)
+
+    def _how_many(self) -> list[Block]:
+        if (drawn := len(self._drawn())) >= len(_ranked(self.digests)):
+            return []
+        return [
+            text(f"These are {drawn} of {len(self.runs):,} runs: live ones, then the best. Click a row to see another.")
+        ]
+
+    def _draw_curves(self) -> None:
+        occasion = f"{self.bar.look} {any(one.live for one in self.digests.values())} {self._drawn()}"
+        self.charts.show(
+            charts(*self._figures(self.bar.look, self.bar.find.value), occasion=occasion), *self._how_many()
+        )
+
+    def _draw_previews(self) -> None:
+        steps = {label: preview_steps(self.runs[label]) for label in self._drawn()}
+        counts = Counter(item for own in steps.values() for item in own)
+        _offer(self.item, [(words(item), item) for item in sorted(counts, key=lambda item: (-counts[item], item))])
+        set_shown(self.item, counts)
+        best = [self.digests[label].best_step for label in steps]
+        if self._heard != (wanted := (item := self.item.value, steps, best)):
+            self._heard = wanted
+            blocks = (
+                media_blocks(self._previews(item, list(steps)), item) if item else [text("These have no previews.")]
+            )
+            self.media.show(*blocks, *self._how_many())
+
+    def _draw_difference(self) -> None:
+        if len(pair := self._default_pair()) < 2:
+            return self.intervals.show(text("A difference needs two runs."))
+        for menu, default in zip((self.first, self.second), pair, strict=True):
+            chosen = menu.value if menu.value in self.runs else default
+            _offer(menu, [(label, label) for label in self.runs])
+            menu.value = chosen
+        table = self._differences([self.first.value, self.second.value]).reset_index()
+        if table.empty:
+            return self.intervals.show(text("These two have no validation score in common yet."))
+        self.intervals.show(markup(table_html(table)), text(_ABOUT_INTERVALS))
 
     def state(self) -> object:
-        return [(run.folder.history.position(), run.folder.about()) for run in self.runs.values()]
+        return [stamp(run.folder) for run in self.runs.values()], [one.live for one in self.digests.values()]
+
+    def refresh(self) -> None:
+        """Draw now, unless it is the drawing itself that has changed a menu."""
+        with self._lock:
+            if not self._drawing:
+                self._drawing = True
+                try:
+                    super().refresh()
+                finally:
+                    self._drawing = False
 
     def draw(self) -> bool:
-        live = any(status_of(run) in LIVE for run in self.runs.values())
-        for reader in self._readers.values():
-            reader.update()
-        self.tables.show(*self._tables())
-        if not self.tabs.selected_index:
-            figures = _overlaid(self._readers, self.bar.look, self.bar.find.value)
-            self.charts.show(charts(*figures, occasion=f"{self.bar.look} {live}"))
-            return live
-        steps = [preview_steps(run) for run in self.runs.values()]
-        items = sorted({item for one in steps for item in one}, key=lambda item: (-sum(item in s for s in steps), item))
-        if self.item.options != (options := tuple((words(item), item) for item in items)):
-            chosen, self.item.options = self.item.value, options
-            self.item.value = chosen if chosen in items else next(iter(items), None)
-        set_shown(self.item, items)
-        if self._heard != (wanted := (item := self.item.value, steps)):
-            self._heard = wanted
-            self.media.show(*media_blocks(self.previews(item), item) if item else [text("These have no previews.")])
+        live, rows = self.read(), self.rows()
+        rows = rows.rename(columns={"label": "label (option)"})
+        self.table.fill(rows.assign(label=rows.index).reset_index(drop=True), list(rows.columns))
+        self.notes.show(*self.remarks())
+        set_shown(self.most, len(self.runs) > _MOST_DRAWN)
+        self._panes[self.tabs.selected][1]()
         return live
 
     def snapshot(self) -> list[Block]:
         with self._lock:
-            return [*self._tables(), charts(*_overlaid(self._readers, Look(), most=7))]
+            self.read()
+            rows = self.rows()
+            more = [text(f"These are the first {_MOST_SAVED} of {len(rows):,}.")] * (len(rows) > _MOST_SAVED)
+            curves = charts(*self._figures(Look(), most=7))
+            return [markup(table_html(rows[:_MOST_SAVED])), *more, *self.remarks(), curves, *self._how_many()]
 
-    def _ipython_display_(self) -> None:
+    def show(self) -> None:
+        """Display it in the running cell."""
         self.refresh()
         self.display()
 
+    def _ipython_display_(self) -> None:
+        self.show()
+
     def __repr__(self) -> str:
-        return f"Comparison({', '.join(self.runs)})"
+        return f"Comparison({format_names(list(self.runs), _MOST_SAVED)})"

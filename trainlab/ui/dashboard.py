@@ -18,6 +18,7 @@ from ..errors import format_names
 from ..store import queries
 from .curves import Look, Reader, quantities, run_figures
 from .incidents import Incidents
+from .layers import Layers
 from .media import media_blocks
 from .overview import details, heading
 from .pages import Block, charts, text
@@ -167,14 +168,15 @@ class Dashboard(Following):
         self.bar, self.step = LookBar(self.refresh), StepPane(run)
         self.loss, self.others = (View(point=self._clicked, zoom=self.bar.zoom) for _ in range(2))
         self.previews, self.suspects, self.incidents = Previews(run), Suspects(run), Incidents(run)
-        self.kept, self.forks = View(), list[Dashboard]()
+        self.layers, self.kept, self.forks = Layers(run), View(), list[Dashboard]()
         keep = row(
             button("Write a report", lambda: self._keep("html")), button("Export CSV", lambda: self._keep("csv"))
         )
         curves = widgets.VBox([self.bar, self.loss, self.step, self.others])
         about = widgets.VBox([keep, self.kept, self.details])
         panes = {"Curves": curves, "Previews": self.previews, "Suspects": self.suspects, "Incidents": self.incidents}
-        panes |= {"Details": about} | {title: UsersTab(run, draw) for title, draw in users_tabs.items()}
+        panes |= {"Layers": self.layers, "Details": about}
+        panes |= {title: UsersTab(run, draw) for title, draw in users_tabs.items()}
         self.tabs, self._drawers = Tabs(panes, self._tab_opened), {curves: self._curves, about: self._details}
         self.body.children = [self.head, self.fault, self.controls, self.tabs]
         self._most = _MOST_CHARTS
@@ -201,6 +203,8 @@ class Dashboard(Following):
         self.controls.refresh(self.status, self.reader.about, self.blocked)
         count = queries.incident_count(self.reader.history)[0]
         self.tabs.annotate("Incidents", f"({count:,})" * bool(count))
+        self.layers.read(at_leisure=self.status in LIVE)
+        self.tabs.annotate("Layers", f"({len(self.layers.findings)})" * bool(self.layers.findings))
         pane = self.tabs.panes[self.tabs.selected]
         (self._drawers.get(pane) or pane.refresh)()
         return self.status in LIVE

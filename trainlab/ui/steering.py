@@ -121,7 +121,9 @@ class Controls(widgets.VBox):
             lambda _, message, __: message.get("event") == "submit" and not set_lr.disabled and set_lr.click()
         )
         self.more = widgets.ToggleButton(description="Learning rate, roll back, fork…")
-        self._course = widgets.VBox([row(self.lr, set_lr), row(self.checkpoint, roll_back, undo, self.options, fork)])
+        self._course = widgets.VBox(
+            [row(self.lr, set_lr), row(self.checkpoint, roll_back, undo), row(self.options, fork)]
+        )
         set_shown(self._course, False)
         self.more.observe(lambda _: set_shown(self._course, self.more.value), "value")
         self.more.observe(lambda _: after(), "value")
