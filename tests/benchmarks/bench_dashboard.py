@@ -15,7 +15,6 @@ import time
 from pathlib import Path
 
 import numpy as np
-import psutil
 
 import trainlab as tl
 from trainlab.store.folder import RunFolder
@@ -58,13 +57,31 @@ def opening(path, steps):
     print(f"and {np.isin(spikes, shown).sum()} of {SPIKES} one-step spikes.")
 
 
+METER = """
+import time, trainlab as tl
+
+class Meter(tl.Plugin):
+    def on_start(self, training):
+        self.began = time.process_time(), time.thread_time()
+
+    def on_end(self, training):
+        seconds = time.process_time() - self.began[0], time.thread_time() - self.began[1]
+        training.writer.describe(cpu_seconds=seconds)
+
+def metered(**options):
+    trainer = tl.recipe("denoise", threads=1, **options)
+    return trainer.configure(plugins=[*trainer.config.plugins, Meter()])
+
+metered(steps=2).configure(progress=False).fit();  # warm up
+"""
+
+
 def slowdown(notebook, folder, repeats):
-    """In CPU seconds of the kernel and all its threads, which other work on the machine hardly changes."""
-    kernel = psutil.Process(int((folder / "kernel.pid").read_text()))
+    """The kernel's CPU seconds for each of its training thread's. A busy host stretches both alike."""
     seconds = {"closed": [], "open": []}
     for repeat in range(repeats):
         for kind in sorted(seconds, reverse=repeat % 2):  # alternately first
-            before, began = set(folder.glob("runs/*")), sum(kernel.cpu_times()[:2])
+            before = set(folder.glob("runs/*"))
             cell = notebook.run(f"# {kind}")
             if kind == "open":
                 expect(cell.locator(".js-plotly-plot").first).to_be_visible()
@@ -73,11 +90,12 @@ def slowdown(notebook, folder, repeats):
             while run.folder.about()["status"] == "running":
                 notebook.page.wait_for_timeout(1000)
             assert run.status == "finished", run.summary()["reason"]
-            seconds[kind].append(sum(kernel.cpu_times()[:2]) - began)
-    for kind, times in seconds.items():
-        print(f"denoise with the dashboard {kind}: {', '.join(f'{one:.1f}' for one in times)} CPU seconds")
-    ratio = statistics.median(seconds["open"]) / statistics.median(seconds["closed"])
-    print(f"An open dashboard costs the kernel {ratio - 1:+.1%} (goal 5%).")
+            seconds[kind].append(run.folder.about()["cpu_seconds"])
+    for kind, pairs in seconds.items():
+        listed = ", ".join(f"{kernel:.1f} for {training:.1f}" for kernel, training in pairs)
+        print(f"denoise with the dashboard {kind}, in CPU seconds of the kernel for those of training: {listed}")
+    closed, opened = (statistics.median(kernel / training for kernel, training in one) for one in seconds.values())
+    print(f"An open dashboard costs the kernel {opened / closed - 1:+.1%} (goal 5%).")
     return run.summary()["seconds"] / run.step
 
 
@@ -127,10 +145,9 @@ def main(arguments=()):
         first_sound(folder / "cache")
         if not CHROMIUM:
             return print("Chromium is not on the PATH, so the slowdown and Pause were not measured.")
-        start = f"tl.recipe('denoise', steps={options.steps}, threads=1).start()"
+        start = f"metered(steps={options.steps}).start()"
         cells = [
-            "import os, pathlib, trainlab as tl\npathlib.Path('kernel.pid').write_text(str(os.getpid()))\n"
-            "tl.recipe('denoise', steps=2).configure(progress=False).fit();  # warm up",
+            METER,
             f"{start};  # closed",
             f"{start}  # open",
             "tl.recipe('denoise', validate_every='1000 steps').start()  # pause",
