@@ -1,5 +1,6 @@
 """A sweep gives the runs that single calls would, survives kills and failures, and repeats nothing."""
 
+import linecache
 import os
 import signal
 import threading
@@ -45,6 +46,23 @@ def test_processes_give_the_same_runs(tmp_path):
     assert here.trials()["score"].nunique() == 4 and here.summary()["finished"].tolist() == [2, 2]
     alone = tl.recipe(f"{__file__}:experiment", seed=1, epochs=3, threads=1, run_dir=tmp_path / "alone").fit()
     assert alone.history().equals(here.runs["seed=1,activation=Identity"].history())
+
+
+CELL = """
+class Net(nn.Linear):
+    def forward(self, inputs):
+        return super().forward(inputs) / 2
+
+def in_a_cell():
+    return tl.Trainer(model := Net(4, 1), nn.MSELoss(), torch.optim.SGD(model.parameters()), train=DATA)
+"""
+
+
+def test_a_notebooks_model_goes_to_a_process_with_its_source(tmp_path, monkeypatch):
+    monkeypatch.setitem(linecache.cache, "cell.py", (len(CELL), None, CELL.splitlines(True), "cell.py"))
+    exec(compile(CELL, "cell.py", "exec"), scope := globals() | {"__name__": "__main__"})
+    runs = tl.sweep(scope["in_a_cell"], {"seed": [0]}, run_dir=tmp_path, steps=1, parallel=2).wait().runs
+    assert "forward(inputs) / 2" in next(runs["seed=0"].path.glob("source/model-*")).read_text()
 
 
 def test_a_failure_is_a_row(tmp_path):

@@ -58,7 +58,8 @@ class FunctionRecipe(Recipe):
             }
         )
         if not isinstance(getattr(trainer, "config", None), TrainerConfig):
-            raise TrainlabError(f"{self.name} must return a tl.Trainer, and returned {type(trainer).__name__}.")
+            who = self.name or "The function"
+            raise TrainlabError(f"{who} must return a tl.Trainer, and returned {type(trainer).__name__}.")
         given = {key: value for key, value in options.items() if value is not None}
         if not given.get("optimizer.lr", 1) > 0:
             raise TrainlabError(f"optimizer.lr must be above zero, not {given['optimizer.lr']}.")

@@ -140,9 +140,10 @@ class SweepFolder:
 def over_repeats(table: pd.DataFrame, mode: str = "min") -> pd.DataFrame:
     """The mean, standard deviation and range of the score for each set of options in a sweep's `table`, best first."""
     keys = [key for key in table.columns if key not in (*RESULTS, *REPEATS)]
-    scores = table["score"].where(table["status"] == "finished")
+    scores = table["score"].where(finished := table["status"] == "finished")
     labels = pd.Series([repr(row) for row in table[keys].values.tolist()], table.index)
-    found = scores.groupby(labels, sort=False).agg(["mean", "std", "min", "max", "count", "size"])
+    found = scores.groupby(labels, sort=False).agg(["mean", "std", "min", "max"])
+    found[["finished", "of"]] = finished.groupby(labels, sort=False).agg(["sum", "size"])
     options = table[keys].set_axis(pd.Index(labels))[~labels.duplicated().to_numpy()]
-    found = beside(options, found.rename(columns={"count": "finished", "size": "of"}))
+    found = beside(options, found)
     return found.sort_values("mean", ascending=mode == "min", kind="stable").reset_index(drop=True)

@@ -4,6 +4,9 @@
 __all__ = ['Outcome', 'Job', 'log_of', 'slot_environment', 'packed', 'run_in_process', 'serve']
 
 # %% ../../nbs/sweeps/trial.ipynb #b1df6f1b
+import io
+import linecache
+import marshal
 import os
 import pickle
 import subprocess
@@ -15,6 +18,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from types import CodeType
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -70,7 +74,7 @@ class Job:
         """Train in this process, until the trial ends or `stop` is set."""
         try:
             return self._train(stop)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             with suppress(OSError), log_of(self.path).open("a", encoding="utf-8", errors="replace") as log:
                 log.write(scrubbed(traceback.format_exc()))
             words = str(error) if isinstance(error, TrainlabError) else f"{type(error).__name__}: {error}"
@@ -116,10 +120,19 @@ def slot_environment(slot: int, slots: int) -> dict[str, str]:
     return os.environ | found
 
 # %% ../../nbs/sweeps/trial.ipynb #6c0c057f
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, thing: Any) -> Any:
+        """cloudpickle drops the names of a notebook's cells from their code, which tracebacks and incidents need."""
+        if isinstance(thing, CodeType):
+            return marshal.loads, (marshal.dumps(thing),)
+        return super().reducer_override(thing)
+
+
 def packed(thing: Any) -> bytes:
     """`thing` for another process."""
     try:
-        return cloudpickle.dumps(thing)
+        _Pickler(file := io.BytesIO()).dump(thing)
+        return file.getvalue()
     except (TypeError, pickle.PicklingError, RuntimeError) as error:
         raise TrainlabError(
             f"The sweep's function uses something that cannot be sent to another process ({error}). Make that "
@@ -130,7 +143,8 @@ def packed(thing: Any) -> bytes:
 def run_in_process(job: Job, stop: threading.Event, environment: Mapping[str, str]) -> Outcome:
     """Train in a new process, until the trial ends or `stop` is set."""
     code = f"import sys; sys.path[:] = {sys.path!r}; from trainlab.sweeps.trial import serve; serve()"
-    message, pipe = packed(job), subprocess.PIPE
+    cells = {name: entry for name, entry in linecache.cache.copy().items() if entry[1:2] == (None,)}
+    message, pipe = packed((job, cells)), subprocess.PIPE
     with log_of(job.path).open("ab") as log:
         command = [sys.executable, "-u", "-c", code]
         process = subprocess.Popen(
@@ -155,7 +169,8 @@ def serve() -> None:
     """The whole life of a trial's process."""
     requests, answers, stop = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb"), threading.Event()
     os.dup2(2, 1)
-    job = pickle.load(requests)
+    job, cells = pickle.load(requests)
+    linecache.cache.update(cells)  # so that the run records the source of a notebook's model
 
     def listen() -> None:
         requests.read(1)
