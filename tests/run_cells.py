@@ -23,7 +23,9 @@ def failure(path):
     os.environ["IN_TEST"] = "1"  # as nbdev_test sets it
     cells, shell = [cell for cell in read_nb(path).cells if cell.cell_type == "code"], CaptureShell(path)
     for name in re.findall(r"^# \| default_exp (\S+)", "\n".join(cell.source for cell in cells), re.MULTILINE):
-        shell.init_create_namespaces(importlib.import_module(f"trainlab.{name}"))
+        module = sys.modules["cells"] = importlib.import_module(f"trainlab.{name}")
+        module.__name__ = "cells"  # so that trainlab takes what the cells define for a user's code
+        shell.init_create_namespaces(module)
         shell.init_user_ns()
     for cell in cells:
         if not re.search(r"^# \| (export|notest)", cell.source, re.MULTILINE):
