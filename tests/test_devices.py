@@ -72,7 +72,8 @@ def without_validation(run_dir, **options):
     return tl.Trainer(model, loss, optimizer, train=data, clip_norm=1.0, run_dir=run_dir, progress=False, **options)
 
 
-def test_a_step_fetches_its_numbers_once(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("layers_every", "measured"), [(None, ()), ("200 steps", (4, 8, 16))])
+def test_a_step_fetches_its_numbers_once(tmp_path, monkeypatch, layers_every, measured):
     counts, fetches = [], Fetches()
 
     def counted(method):
@@ -87,8 +88,8 @@ def test_a_step_fetches_its_numbers_once(tmp_path, monkeypatch):
     monkeypatch.setattr("trainlab.loop.measures._on_host", lambda tensor: False)
     plugins = [At(step, lambda: counts.append(fetches.count)) for step in (2, 17)]
     with fetches:
-        without_validation(tmp_path, device="cpu", plugins=plugins).fit(steps=18)
-    assert counts[1] - counts[0] == 15
+        without_validation(tmp_path, device="cpu", plugins=plugins, layers_every=layers_every).fit(steps=18)
+    assert counts[1] - counts[0] == 15 + len(measured)
 
 
 @pytest.mark.gpus(1)

@@ -90,7 +90,7 @@ def mixup(items):
 def test_a_random_collate_function_is_kept_from_validation(tmp_path):
     assert "valid_collate_fn=" in warnings_of(trainer_for(tmp_path / "a", valid=DATA, collate_fn=mixup))
     trainer = trainer_for(tmp_path / "b", valid=DATA, collate_fn=mixup, valid_collate_fn=default_collate)
-    assert not warnings_of(trainer)
+    assert "valid_collate_fn=" not in warnings_of(trainer)
     inputs, targets = DATA.tensors
     assert trainer.validate()["valid/loss"] == pytest.approx((trainer.model(inputs) - targets).square().mean().item())
 

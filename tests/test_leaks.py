@@ -1,6 +1,7 @@
 """Fifty trainings, started and stopped in one real kernel, leave nothing behind."""
 
 import json
+import os
 import time
 from pathlib import Path
 
@@ -40,7 +41,8 @@ STOP = "trainer.advance(2); trainer.stop(); trainer.wait(); del trainer, model"
 
 
 def test_fifty_trainings_leave_nothing_behind(tmp_path):
-    with run_kernel(cwd=str(tmp_path)) as kernel:
+    # With one arena glibc can give back all that is free, so that what stays is really held.
+    with run_kernel(cwd=str(tmp_path), env=os.environ | {"MALLOC_ARENA_MAX": "1"}) as kernel:
 
         def run(code):
             shown = []

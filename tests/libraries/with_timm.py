@@ -52,7 +52,8 @@ def timm_vit_with_mixup(spoiled):
         inputs, labels = default_collate(items * 2)  # it needs an even number
         return [part[: len(items)] for part in mixup(inputs, labels)]
 
-    return classifier(model, sgd(model), spoiled, timm.loss.SoftTargetCrossEntropy(), collate=collate)
+    loss_fn = timm.loss.SoftTargetCrossEntropy()
+    return classifier(model, sgd(model), spoiled, loss_fn, collate=collate, warning="mixes its samples")
 
 
 def timm_layer_decay_and_cosine_schedule(spoiled):

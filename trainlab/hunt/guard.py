@@ -198,6 +198,8 @@ class GuardPlugin(Plugin):
         in_all_batches = found.everywhere and isinstance(replayer.attempt.batches.source, Loader)
         if not (sign.kind == "divergence" or (sign.kind in ("loss spike", "gradient spike") and in_all_batches)):
             return False
+        if phase.loss > stats.ceiling:  # no curriculum is ten thousand times as hard as the first batch was
+            return False
         usual = stats.divergence.best if sign.lasting else stats.loss.level
         step = state.dist.run_on_main(
             "harder data", lambda: self.health.as_hard_at(state, phase, usual, lambda: replayer.whole().loss)

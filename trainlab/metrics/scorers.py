@@ -217,12 +217,15 @@ class _FunctionScorer(_Scorer):
 class _WholeSetScorer(_Scorer):
     whole_set = True
 
-    def begin(self, scores: Scores, prefix: str) -> None:
-        super().begin(scores, prefix)
+    def __init__(self, name: str, metric: Any) -> None:
+        super().__init__(name, metric)
         if isinstance(self.metric, torch.nn.Module):
             for part in self.metric.modules():
                 if hasattr(part, "distributed_available_fn"):  # or torchmetrics would wait for the other ranks
                     part.distributed_available_fn = bool  # type: ignore[assignment]
+
+    def begin(self, scores: Scores, prefix: str) -> None:
+        super().begin(scores, prefix)
         self.metric.reset()
 
     def update(self, output: Any, target: Any, samples: Sequence[str]) -> None:

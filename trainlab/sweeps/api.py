@@ -16,9 +16,9 @@ from ..errors import TrainlabError, require
 from ..loop.distributed import launched
 from ..run import Run
 from ..store.options import flat
-from ..store.sweeps import SweepFolder, Trial, over_repeats
+from ..store.sweeps import SweepFolder, SweepTrial, over_repeats
 from .plan import Plan, as_recipe
-from .trial import Job, Outcome, packed, run_in_process, slot_environment
+from .trial import Job, TrialEnd, packed, run_in_process, slot_environment
 from ..trainer.background import kernel_shell
 from ..trainer.kernel import live_sweeps, note_sweep, stop_leftovers
 
@@ -62,7 +62,7 @@ class Sweep:
                     if (taken := next(self._pending, None)) is None:
                         return
                     trial, options, made_with = taken
-                    self._record(trial, Outcome("running"))
+                    self._record(trial, TrialEnd("running"))
                 recipe = self.plan.recipe.name or self.plan.recipe
                 job = Job(recipe, options, self.folder.run_of(trial).path, self.pruner)
                 if self.parallel == 1:
@@ -75,7 +75,7 @@ class Sweep:
             self._error = error
             self._stop.set()
 
-    def _record(self, trial: Trial, outcome: Outcome, made_with: str = "") -> None:
+    def _record(self, trial: SweepTrial, outcome: TrialEnd, made_with: str = "") -> None:
         trial.status, trial.reason, trial.made_with = *outcome, made_with
         self.folder.write(self._trials)
 

@@ -17,7 +17,7 @@ from ..loop.holders import is_users
 from ..recipe_kit.base import Recipe
 from ..recipe_kit.function import FunctionRecipe
 from ..recipe_kit.registry import find_recipe
-from ..store.sweeps import REPEATS, SweepFolder, Trial, trial_name
+from ..store.sweeps import REPEATS, SweepFolder, SweepTrial, trial_name
 from .search import Search, scored_points
 from .space import MOST_TRIALS, Range, as_recorded, grid, read_space
 from ..trainer.copying import global_names
@@ -118,7 +118,7 @@ class Plan:
             return given
         return [self.resolved(point)[key] for point in self._distinct(grid({key: given}))]
 
-    def _point_of(self, trial: Trial) -> dict[str, Any] | None:
+    def _point_of(self, trial: SweepTrial) -> dict[str, Any] | None:
         """The values of a trial, or None if it is not among those that are asked for."""
         if self._search is None:
             return self._grid.get(trial.name)
@@ -129,11 +129,11 @@ class Plan:
         recorded = {key: as_recorded(key, value) for key, value in sorted(options.items())}
         return hashlib.blake2b(ascii((recorded, self._source)).encode(), digest_size=8).hexdigest()
 
-    def adopt(self, earlier: list[Trial]) -> list[Trial]:
+    def adopt(self, earlier: list[SweepTrial]) -> list[SweepTrial]:
         """The `earlier` trials, with those that have to run, or run again, marked as waiting."""
         trials = {one.name: one for one in earlier if one.status != "waiting" or self._point_of(one)}
         for name, point in self._grid.items() if self._search is None else ():
-            trials.setdefault(name, Trial(name, self._recorded(point)))
+            trials.setdefault(name, SweepTrial(name, self._recorded(point)))
         for trial in trials.values():
             if (own := self._point_of(trial)) is None:
                 trial.status = "stopped" if trial.status == "running" else trial.status
@@ -141,7 +141,9 @@ class Plan:
                 trial.status, trial.reason = "waiting", ""
         return list(trials.values())
 
-    def pending(self, folder: SweepFolder, trials: list[Trial]) -> Iterator[tuple[Trial, dict[str, Any], str]]:
+    def pending(
+        self, folder: SweepFolder, trials: list[SweepTrial]
+    ) -> Iterator[tuple[SweepTrial, dict[str, Any], str]]:
         """Each trial to run, its options, and its `made_with` if it finishes. Sampled ones are added to `trials`."""
         while True:
             for trial in [one for one in trials if one.status == "waiting"]:
@@ -153,4 +155,4 @@ class Plan:
             number = 1 + max((one.point or 0 for one in trials), default=0)
             for repeat in self._repeats:
                 name = trial_name(self._recorded(repeat), f"trial-{number:03}")
-                trials.append(Trial(name, self._recorded(sampled | repeat), point=number))
+                trials.append(SweepTrial(name, self._recorded(sampled | repeat), point=number))

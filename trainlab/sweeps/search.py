@@ -15,7 +15,7 @@ from ..loop.plugins import Plugin, TrainState
 from ..loop.scores import Scores
 from ..store import queries
 from ..store.folder import RunFolder
-from ..store.sweeps import SweepFolder, Trial
+from ..store.sweeps import SweepFolder, SweepTrial
 from .space import Range, as_recorded
 
 # %% ../../nbs/sweeps/search.ipynb #ad9fe5f6
@@ -74,14 +74,14 @@ class Search:
         return self.values_of(sampled) or {}
 
 
-def scored_points(folder: SweepFolder, trials: Sequence[Trial]) -> list[tuple[Mapping[str, Any], float]]:
+def scored_points(folder: SweepFolder, trials: Sequence[SweepTrial]) -> list[tuple[Mapping[str, Any], float]]:
     """The options of each sampled point, and the mean score of its repeats, which is NaN unless all ended well."""
-    points: dict[int, list[Trial]] = {}
+    points: dict[int, list[SweepTrial]] = {}
     for trial in trials:
         if trial.point is not None:
             points.setdefault(trial.point, []).append(trial)
 
-    def score(trial: Trial) -> float:
+    def score(trial: SweepTrial) -> float:
         return folder.digest(trial).score if trial.status in ("finished", "pruned") else math.nan
 
     return [(repeats[0].options, statistics.fmean(map(score, repeats))) for repeats in points.values()]

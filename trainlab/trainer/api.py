@@ -48,7 +48,7 @@ from .replay import past_batches, replay_step, sample_named
 from .scan import scan
 from .seeding import choose_seed, users_seed
 from .starting import initialise, rehearse
-from .trials import Sweep, parameter_table, sweep_lr, try_everything
+from .trials import RateSweep, parameter_table, sweep_lr, try_everything
 
 # %% ../../nbs/trainer/api.ipynb #4452e58d
 _Options = ParamSpec("_Options")
@@ -518,7 +518,7 @@ class Trainer:
                 rehearse(self.components, self.config.goal or Goal())
             return try_everything(self.components, self._initialised, self.config.run_dir)
 
-    def find_lr(self, start: float = 1e-7, end: float = 10.0, steps: int = 100) -> Sweep:
+    def find_lr(self, start: float = 1e-7, end: float = 10.0, steps: int = 100) -> RateSweep:
         """Try rising learning rates, changing nothing. The result has a `suggestion` and a `plot()`."""
         with self.paused():
             return sweep_lr(self.components, start, end, steps, self._initialised)

@@ -190,6 +190,8 @@ class Dashboard(Following):
             self._most = _MOST_CHARTS
             self.refresh()
         _displayed[:] = [*(one for one in _displayed if not one.closed and one is not self), self]
+        for other in [one for one in _displayed[:-1] if one.is_live]:
+            other.refresh()  # its run may have ended a moment ago
         for old in [one for one in _displayed if not one.is_live][:-_MOST_IDLE]:
             old.close()
 
