@@ -42,11 +42,13 @@ test-notebooks: $(READY)
 
 test-processes: $(READY)
 	$(BIN)/pytest
+	$(BIN)/pytest tests/accelerator
 
 coverage: $(READY)
 	$(BIN)/coverage erase
 	OMP_NUM_THREADS=1 $(BIN)/coverage run tests/run_cells.py
 	$(BIN)/coverage run -m pytest
+	$(BIN)/coverage run -m pytest tests/accelerator
 	$(BIN)/coverage combine --quiet
 	$(BIN)/coverage report --skip-covered --show-missing
 

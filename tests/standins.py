@@ -281,11 +281,13 @@ class CometServer(StandIn):
 
     def __init__(self):
         super().__init__()
-        self.experiments, self.posts = [], []
+        self.experiments, self.posts, self.metric_statuses = [], [], []
 
     def answer(self, method, path, headers, body):
         path, _, query = path.partition("?")
         request = json.loads(body) if body.startswith(b"{") else {"query": query, "body": body}
+        if path.endswith("experiment/metric") and self.metric_statuses:
+            return self.metric_statuses.pop(0), {"msg": "Not now", "code": 0, "sdk_error_code": 0}
         self.posts.append((path, request))
         if path.endswith(("logger/add/run", "logger/get/run")):
             if request["apiKey"] != KEY:

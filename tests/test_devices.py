@@ -7,7 +7,6 @@ import torch
 from jobs import At, assert_same_run, trainer_for
 from ranks import on_ranks
 from test_ranks import plain
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import trainlab as tl
 from trainlab.loop.precision import LossScale
@@ -53,16 +52,6 @@ def test_a_compiled_run_is_guarded_and_its_checkpoints_load_without_compiling(tm
     assert uncompiled.fit(epochs=2).epoch == 2
 
 
-class Fetches(TorchDispatchMode):
-    """Counts what would wait for a device: `item`, `bool` and their like."""
-
-    count = 0
-
-    def __torch_dispatch__(self, function, types, arguments=(), options=None):
-        self.count += function is torch.ops.aten._local_scalar_dense.default
-        return function(*arguments, **(options or {}))
-
-
 def without_validation(run_dir, **options):
     """Its dataset and its optimizer fetch no numbers of their own."""
     data = torch.utils.data.TensorDataset(torch.randn(640, 6), torch.randn(640, 2))
@@ -72,32 +61,12 @@ def without_validation(run_dir, **options):
     return tl.Trainer(model, loss, optimizer, train=data, clip_norm=1.0, run_dir=run_dir, progress=False, **options)
 
 
-@pytest.mark.parametrize(("layers_every", "measured"), [(None, ()), ("200 steps", (4, 8, 16))])
-def test_a_step_fetches_its_numbers_once(tmp_path, monkeypatch, layers_every, measured):
-    counts, fetches = [], Fetches()
-
-    def counted(method):
-        def fetch(tensor, *arguments, **options):
-            fetches.count += 1
-            return method(tensor, *arguments, **options)
-
-        return fetch
-
-    for name in ("tolist", "numpy", "cpu"):
-        monkeypatch.setattr(torch.Tensor, name, counted(getattr(torch.Tensor, name)))
-    monkeypatch.setattr("trainlab.loop.measures._on_host", lambda tensor: False)
-    plugins = [At(step, lambda: counts.append(fetches.count)) for step in (2, 17)]
-    with fetches:
-        without_validation(tmp_path, device="cpu", plugins=plugins, layers_every=layers_every).fit(steps=18)
-    assert counts[1] - counts[0] == 15 + len(measured)
-
-
 @pytest.mark.gpus(1)
 def test_a_step_waits_for_the_gpu_once(tmp_path):
     plugins = [At(step, lambda mode=mode: torch.cuda.set_sync_debug_mode(mode)) for step, mode in [(2, 1), (17, 0)]]
     with warnings.catch_warnings(record=True) as heard:
         warnings.simplefilter("always")
-        without_validation(tmp_path, device="cuda", plugins=plugins).fit(steps=18)
+        without_validation(tmp_path, device="cuda", plugins=plugins, layers_every=None).fit(steps=18)
     assert sum("called a synchronizing" in str(warning.message) for warning in heard) == 15
 
 
@@ -118,3 +87,63 @@ def train_on_gpus(run_dir):
 def test_two_gpus_give_one_process_s_weights(tmp_path):
     leader, _ = on_ranks(2, train_on_gpus, tmp_path / "gpus")
     torch.testing.assert_close(leader, plain(tmp_path / "cpu").fit(3).weights("latest"), atol=1e-4, rtol=0)
+
+
+def spiky(run_dir, model, spikes, size=240, **options):
+    inputs = torch.randn(size, 4, generator=torch.manual_seed(0))
+    targets = inputs.sum(1, keepdim=True)
+    targets[spikes] = 300
+    options |= {"train": torch.utils.data.TensorDataset(inputs, targets), "batch_size": 8, "shuffle": False}
+    optimizer = torch.optim.SGD(model.parameters(), 1e-4)
+    return tl.Trainer(model, torch.nn.MSELoss(), optimizer, run_dir=run_dir, progress=False, **options)
+
+
+def test_a_step_that_is_sound_in_float32_blames_no_sample_and_loses_none(tmp_path):
+    class Level(torch.nn.Linear):
+        def forward(self, inputs):
+            return super().forward(inputs).square().log()
+
+    def fit(precision):
+        model, inputs = Level(1, 1, bias=False), torch.tensor([1.0, 2.0, 1e-5, 3.0])[:, None]
+        torch.nn.init.ones_(model.weight)
+        options = {"train": list(zip(inputs, inputs, strict=True)), "precision": precision, "progress": False}
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        return tl.Trainer(model, torch.nn.L1Loss(), optimizer, run_dir=tmp_path / precision, **options).fit(steps=3)
+
+    incidents = (run := fit("fp16")).incidents()
+    assert incidents[["verdict", "action", "samples"]].values.tolist() == [["precision", "redone in float32", []]] * 3
+    torch.testing.assert_close(run.weights("latest"), fit("fp32").weights("latest"))
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError("CUDA out of memory"), KeyError("a bug in a hook")])
+def test_a_diagnosis_that_fails_names_nobody_and_changes_nothing(tmp_path, error):
+    def fit(name, fails):
+        model, passes = (torch.manual_seed(0), torch.nn.Linear(4, 1))[1], []
+
+        def count(module, inputs):
+            passes.append(tl.current_step())
+            if fails and passes.count(passes[-1]) > 1:
+                raise error
+
+        model.register_forward_pre_hook(count)
+        return spiky(tmp_path / name, model, [224]).fit(steps=30)
+
+    run = fit("failing", True)
+    assert run.incidents()[["verdict", "action", "samples"]].values.tolist() == [["unknown", "recorded", []]]
+    torch.testing.assert_close(run.weights("latest"), fit("sound", False).weights("latest"), atol=0, rtol=0)
+
+
+def test_recorded_spikes_take_a_tenth_of_the_passes(tmp_path):
+    model, passes = torch.nn.Linear(4, 1), []
+    model.register_forward_pre_hook(lambda module, inputs: passes.append(None))
+    run = spiky(tmp_path, model, slice(80, None, 80), size=8000).fit(steps=1000)
+    assert len(run.incidents()) > 20 and len(passes) - 1000 <= 60 + 1000 / 10
+
+
+def test_a_sharded_model_is_refused(tmp_path):
+    from torch.distributed.fsdp import FSDPModule
+
+    with pytest.raises(tl.TrainlabError, match="fits on one device"):
+        tl.Trainer(
+            type("FSDPLinear", (FSDPModule, torch.nn.Linear), {"__new__": lambda kind, *_: object.__new__(kind)})(4, 1)
+        )

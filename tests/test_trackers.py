@@ -341,14 +341,41 @@ def test_a_sweep_drives_a_function(server, tmp_path):
     assert rates == {"slow": ("s1", pytest.approx(0.001)), "fast": ("s1", pytest.approx(0.1))}
 
 
+def comet_points(server):
+    batches = [request for path, request in server.posts if path.endswith("experiment/metric")]
+    metrics = [one for batch in batches for one in batch["values"] if "/" in one["metricName"]]
+    return sorted((0, one["step"], one["metricName"], one["metricValue"]) for one in metrics)
+
+
+def test_metrics_that_comet_refuses_are_sent_again(tmp_path):
+    with serving(CometServer(), tmp_path) as server:
+        os.environ["COMET_API_KEY"], server.metric_statuses = KEY, [400] * 100
+        with one_warning() as texts:
+            run = tones(tmp_path / "run", trackers=tl.Comet(wait=WAIT)).fit(steps=4)
+        assert "Not everything reached Comet" in texts[0] and not comet_points(server)
+        server.metric_statuses = []
+        tl.sync(run)
+    assert comet_points(server) == points(run)
+
+
+def test_only_the_closing_checkpoints_stay_in_wandb(server, tmp_path):
+    def until_uploaded():
+        deadline = time.monotonic() + WAIT
+        while not any(one["committed"] for one in server.artifacts) and time.monotonic() < deadline:
+            time.sleep(0.1)
+
+    tracker = tl.WandB(wait=WAIT, checkpoint_minutes=0, suspects=0)
+    tones(tmp_path / "run", trackers=tracker, plugins=[jobs.At(2, until_uploaded)]).fit(steps=4)
+    lives = [one.get("ttlDurationSeconds") for one in server.artifacts if one["artifactTypeName"] == "model"]
+    assert (lives[0], lives[-1]) == (7 * 86_400, None)
+
+
 def test_comet_online_resumes_its_experiment(tmp_path):
     with serving(CometServer(), tmp_path) as server:
         os.environ["COMET_API_KEY"] = KEY
         for steps in (4, 8):
             run = tones(tmp_path / "run", trackers=tl.Comet(wait=WAIT)).fit(steps=steps)
     assert server.experiments == [run.folder.about()["id"]]
-    batches = [request for path, request in server.posts if path.endswith("experiment/metric")]
-    metrics = [one for batch in batches for one in batch["values"] if "/" in one["metricName"]]
-    assert sorted((0, one["step"], one["metricName"], one["metricValue"]) for one in metrics) == points(run)
+    assert comet_points(server) == points(run)
     assert any(preview(run, "output", 8) in request.get("body", b"") for _, request in server.posts)
     assert not holding(run.path, KEY)

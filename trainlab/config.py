@@ -105,9 +105,18 @@ def _one_of(*choices: str) -> Callable[[str, Any], Any]:
     return check
 
 
+_SHARDED = {"DTensor", "FSDPModule", "FullyShardedDataParallel", "ShardedTensor", "DeepSpeedEngine"}
+
+
 def _model(name: str, value: Any) -> Any:
     if not isinstance(value, nn.Module):
         raise TrainlabError(f"model must be a torch.nn.Module, not {type(value).__name__}.")
+    parts = [*value.modules(), *value.parameters()]
+    if sharded := {kind.__name__ for part in parts for kind in type(part).__mro__} & _SHARDED:
+        raise TrainlabError(
+            f"The model is sharded ({min(sharded)}), and trainlab trains only a model that fits on one device. "
+            "Pass it whole: under torchrun each rank then has a copy."
+        )
     return value
 
 

@@ -7,6 +7,7 @@ __all__ = ['InnerFile']
 import errno
 import io
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import IO, Any
 
@@ -21,6 +22,7 @@ class InnerFile:
     offset: int = 0
     modified: int = 0
     content: bytes | None = field(default=None, repr=False)
+    fetch: Callable[[int, int], bytes] | None = field(default=None, repr=False)  # reads a remote `outer`: offset, size
 
     def __fspath__(self) -> str:
         return self.name
@@ -33,6 +35,8 @@ class InnerFile:
         size = max(0, self.size - start if size is None else min(size, self.size - start))
         if self.content is not None:
             return self.content[start : start + size]
+        if self.fetch:
+            return self.fetch(self.offset + start, size)
         with open(self.outer, "rb", buffering=0) as file:
             if os.fstat(file.fileno()).st_mtime_ns != self.modified:
                 raise OSError(errno.ESTALE, "its archive has changed since it was opened; open the dataset again")

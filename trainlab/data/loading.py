@@ -8,7 +8,6 @@ import functools
 import itertools
 import multiprocessing.connection
 import signal
-import sys
 import warnings
 from array import array
 from collections import deque
@@ -28,6 +27,7 @@ from .padding import settle_axes
 from .rows import Collator
 from .seeds import seed_at
 from .shares import WHOLE, Share
+from .spawning import MAIN_GUARD, ByValue, needs_copies, worker_context
 from .traces import without_trace
 from ..errors import TrainlabError, TrainlabWarning, format_names
 from ..torch_internals import end_workers, show_dataset_to_worker, stop_watching_workers, worker_processes
@@ -189,18 +189,13 @@ class Loader:
 
 # %% ../../nbs/data/loading.ipynb #9a9ae516
 class _RequestDataset(Dataset):
-    def __init__(self, loader: Loader, share: Share) -> None:
-        self.init_fn = getattr(loader.like, "worker_init_fn", None)
-        self.loader, self.share = (
-            Loader(
-                loader.dataset,
-                Order(1, 1),
-                collate_fn=loader.collate_fn,
-                seed=loader.seed,
-                by_position=loader.naming.by_position,
-            ),
-            share,
-        )
+    def __init__(self, loader: Loader, share: Share, by_value: bool) -> None:
+        self.init_fn, self.share, self.by_value = getattr(loader.like, "worker_init_fn", None), share, by_value
+        options: dict[str, Any] = {"collate_fn": loader.collate_fn, "by_position": loader.naming.by_position}
+        self.loader = Loader(loader.dataset, Order(1, 1), seed=loader.seed, **options)
+
+    def __getstate__(self) -> Any:
+        return ByValue(vars(self)) if self.by_value else vars(self)
 
     def start(self, number: int) -> None:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -208,11 +203,12 @@ class _RequestDataset(Dataset):
         if self.init_fn:
             self.init_fn(number)
 
-    def __getitem__(self, request: Request) -> Loaded | TrainlabError:
+    def __getitem__(self, request: Request) -> Loaded | ByValue | TrainlabError:
         try:
-            return self.loader.load(request, None, self.share)
+            loaded = self.loader.load(request, None, self.share)
         except TrainlabError as error:  # torch would wrap the message in a traceback
             return error
+        return ByValue(loaded) if self.by_value else loaded
 
 
 class _Asked:
@@ -241,21 +237,21 @@ class _Workers:
     def __init__(self, loader: Loader, share: Share) -> None:
         self.loader, self.share, self.asked = loader, share, _Asked()
         self.persistent = getattr(loader.like, "persistent_workers", False)
+        self.context = worker_context(loader.like)
         self._torch_loader: DataLoader[Any] | None = None
         self._running: Any = None
 
     def _start(self) -> Any:
         like = self.loader.like
         if self._torch_loader is None:
-            context = getattr(like, "multiprocessing_context", None)
             self._torch_loader = DataLoader(
-                dataset := _RequestDataset(self.loader, self.share),
+                dataset := _RequestDataset(self.loader, self.share, needs_copies(self.context)),
                 batch_size=None,
                 sampler=self.asked,
                 num_workers=self.loader.workers,
                 pin_memory=self.loader.pinned,
                 worker_init_fn=dataset.start,
-                multiprocessing_context=context or ("fork" if sys.platform == "linux" else None),
+                multiprocessing_context=self.context,
                 generator=torch.Generator(),
                 prefetch_factor=getattr(like, "prefetch_factor", None),
                 timeout=getattr(like, "timeout", 0),
@@ -288,6 +284,10 @@ class _Workers:
                 processes = worker_processes(self._running) if self._running is not None else []
                 if not multiprocessing.connection.wait([process.sentinel for process in processes], 0.5):
                     raise
+                if self.context.get_start_method() != "fork" and any(one.exitcode == 1 for one in processes):
+                    raise TrainlabError(
+                        f"A loader worker raised as it started, and printed why. {MAIN_GUARD}"
+                    ) from None
             self.close()
             if (deaths := deaths + 1) == 3:
                 names = [self.loader.naming.name(index) for part in self.asked.owed[0].parts for index in part]

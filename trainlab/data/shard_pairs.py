@@ -16,9 +16,10 @@ from ..audio.archive_member import InnerFile
 from ..audio.files import AUDIO_SUFFIXES
 from .fields import first_field
 from .pairs import PairedAudio, read_pair
+from .remote import is_url
 from .shards import Shards
 from .shardstreams import Files, ShardStream
-from .tars import SHARD_SUFFIXES, decompressor, find_shards, shards_in
+from .tars import SHARD_SUFFIXES, Shard, decompressor, find_shards, shards_in
 from ..errors import TrainlabError, TrainlabWarning, format_names
 
 # %% ../../nbs/data/shard_pairs.ipynb #b884c1dd
@@ -32,15 +33,15 @@ def _role(name: str) -> str | None:
     )
 
 
-def shards_by_role(source: str) -> dict[str, list[Path]]:
+def shards_by_role(source: str) -> dict[str, list[Shard]]:
     """The "train" shards at `source`, with any "valid" and "test" ones. Empty if `source` is not about shards."""
-    path, found = Path(source).expanduser(), dict[str, list[Path]]()
-    if not path.is_dir():
+    path, found = Path(source).expanduser(), dict[str, list[Shard]]()
+    if not (path.is_dir() or (is_url(source) and source.endswith("/"))):
         meant = path.name.lower().endswith(SHARD_SUFFIXES) or re.search("[*?{[]", source) or path.is_file()
-        return {"train": find_shards(source)} if meant else {}
-    for shard in shards_in(path):
-        found.setdefault(_role(shard.name) or "train", []).append(shard)
-    for inner in sorted(path.iterdir()):
+        return {"train": find_shards(source)} if meant or is_url(source) else {}
+    for shard in find_shards(source) if is_url(source) else shards_in(path):
+        found.setdefault(_role(Path(str(shard)).name) or "train", []).append(shard)
+    for inner in sorted(path.glob("*")):
         if (role := _role(inner.name)) and inner.is_dir() and (shards := shards_in(inner)):
             found.setdefault(role, []).extend(shards)
     return found if "train" in found or not found else {"train": sum(found.values(), [])}
@@ -72,7 +73,7 @@ class PairsInShards(PairedAudio):
 
 
 class _StreamedPairs(ShardStream):
-    def __init__(self, paths: list[Path], choices: list[list[str]], **reading: Any) -> None:
+    def __init__(self, paths: list[Shard], choices: list[list[str]], **reading: Any) -> None:
         super().__init__(paths, [";".join(choice) for choice in choices])
         self._choices = choices
         self.reading: dict[str, Any] = reading | {"seconds": None}
@@ -91,7 +92,7 @@ _BUFFER, _MOST_HELD_BYTES = 500, 500e6
 class ShardedPairs:
     """The pairs in some shards, from which datasets are cut by name. Those that lack a side are named and left out."""
 
-    def __init__(self, paths: list[Path], sides: Sequence[str], **reading: Any) -> None:
+    def __init__(self, paths: list[Shard], sides: Sequence[str], **reading: Any) -> None:
         self._choices, self._reading, stored = _choices(sides), reading, set[str]()
         self._source: Shards | _StreamedPairs
         if any(map(decompressor, paths)):

@@ -10,6 +10,7 @@ import itertools
 import operator
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -19,6 +20,7 @@ from tqdm import tqdm
 from ..audio.archive_member import InnerFile
 from .fields import Decoder, Fields, Selection
 from .pairs import held_out
+from .remote import Downloads, RemoteShard
 from .tarindex import Cache, key_hash, tar_index
 from .tars import DamagedShard, ShardPaths, find_shards, shard_labels
 from ..errors import TrainlabError, TrainlabWarning, format_names, unknown_name
@@ -27,8 +29,12 @@ from ..errors import TrainlabError, TrainlabWarning, format_names, unknown_name
 class _Catalog:
     """The samples of several shards, numbered through."""
 
-    def __init__(self, source: ShardPaths, cache: Cache, partial: bool) -> None:
-        self.paths = find_shards(source)
+    def __init__(self, source: ShardPaths, cache: Cache, partial: bool, downloads: Downloads) -> None:
+        self.paths = find_shards(source, downloads)
+        remote = [shard for shard in self.paths if isinstance(shard, RemoteShard)]
+        all_fit = sum(shard.size for shard in remote) <= downloads.gigabytes * 1e9
+        for shard in remote:  # or else a shuffle would download a shard for every sample
+            shard.worth_keeping = all_fit
         self.labels = shard_labels(self.paths)
         with tqdm(self.paths, "Indexing", unit="shard", delay=3, leave=False, disable=None) as paths:
             self.indexes = [tar_index(path, cache) for path in paths]
@@ -78,10 +84,12 @@ class _Catalog:
 def _read_together(files: dict[str, InnerFile]) -> dict[str, InnerFile]:
     """The files of a small sample, fetched with one read."""
     first, *_, last = [*files.values()] * 2
-    if (size := last.offset + last.size - first.offset) > 2**16:
+    if (size := last.offset + last.size - first.offset) > (2**24 if first.fetch else 2**16):
         return files
     try:
-        data = InnerFile(first.name, size, first.outer, first.offset, first.modified).read()
+        data = replace(first, size=size).read()
+    except ConnectionError:
+        raise
     except OSError:
         return files  # decoding will name the file and the cause
     return {
@@ -91,11 +99,12 @@ def _read_together(files: dict[str, InnerFile]) -> dict[str, InnerFile]:
 
 # %% ../../nbs/data/shards.ipynb #bb07922b
 class Shards(Dataset[Any]):
-    """The samples of uncompressed WebDataset shards: a file, a folder, a glob, a brace pattern, or a list of those.
+    """The samples of uncompressed WebDataset shards: a file, a folder, a URL, a glob, a brace pattern, or a list.
 
     An item is the tuple of the decoded `fields`, or without them a dict of all fields, after `transform`. Sound comes
     at `sample_rate` if given, and images in `image_mode`. `decoders` maps a field or an extension to a function of its
-    bytes. With `partial`, a damaged shard gives a warning and its whole samples. `cache` is the index's folder.
+    bytes. With `partial`, a damaged shard gives a warning and its whole samples. `cache` is the folder for the
+    index and for downloads, which take at most `cache_gb` gigabytes. `storage_options` go to fsspec.
     """
 
     def __init__(
@@ -110,9 +119,11 @@ class Shards(Dataset[Any]):
         decoders: Mapping[str, Callable[[bytes], Any]] | None = None,
         partial: bool = False,
         cache: Cache = True,
+        cache_gb: float | None = None,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         self._selection = Selection(fields, transform, Decoder(sample_rate, mono, image_mode, decoders or {}))
-        self._catalog = catalog = _Catalog(paths, cache, partial)
+        self._catalog = catalog = _Catalog(paths, cache, partial, Downloads.of(cache, cache_gb, storage_options))
         self._numbers = np.arange(catalog.starts[-1])
         self.paths, self.sample_rate = catalog.paths, sample_rate
         self.stored_fields = sorted({name for index in catalog.indexes for name in index.fields})
@@ -150,9 +161,9 @@ class Shards(Dataset[Any]):
             int(self._numbers[self.index(at) if isinstance(at, str) else operator.index(at)])
         )
         index, path = self._catalog.indexes[shard], str(self.paths[shard])
-        key, modified = index.key(row), index.stamp[1]
+        key, modified, fetch = index.key(row), index.stamp[1], getattr(self.paths[shard], "read", None)
         files = {
-            name: InnerFile(f"{path}/{key}.{name}", size, path, offset, modified)
+            name: InnerFile(f"{path}/{key}.{name}", size, path, offset, modified, fetch=fetch)
             for name, (offset, size) in index.places(row).items()
         }
         return key, path, files

@@ -6,6 +6,7 @@ __all__ = ['Files', 'shard_samples', 'ShardStream']
 # %% ../../nbs/data/shardstreams.ipynb #4657c7f1
 import functools
 import itertools
+import os
 import random
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -18,8 +19,9 @@ from torch.utils.data import get_worker_info
 
 from ..audio.archive_member import InnerFile
 from .fields import MOST_BYTES, Decoder, Fields, Selection
+from .remote import Downloads
 from .streams import Deferred, DeferringStream
-from .tars import DamagedShard, ShardPaths, find_shards, links_note, members, shard_labels
+from .tars import DamagedShard, Shard, ShardPaths, find_shards, links_note, members, shard_labels
 from ..errors import TrainlabWarning
 
 # %% ../../nbs/data/shardstreams.ipynb #800a3461
@@ -27,7 +29,7 @@ Files = dict[str, InnerFile]
 
 
 def shard_samples(
-    path: Path, wants: Callable[[str], bool] = lambda field: True, partial: bool = False
+    path: Shard, wants: Callable[[str], bool] = lambda field: True, partial: bool = False
 ) -> Iterator[tuple[str, Files]]:
     """The key and the files of each sample in a shard. Only the fields that it `wants` get their content."""
     key, files, links = "", Files(), []
@@ -81,13 +83,17 @@ class ShardStream(DeferringStream):
         image_mode: str | None = "RGB",
         decoders: Mapping[str, Callable[[bytes], Any]] | None = None,
         partial: bool = False,
+        cache: str | os.PathLike[str] | bool = True,
+        cache_gb: float | None = None,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         self._selection = Selection(fields, transform, Decoder(sample_rate, mono, image_mode, decoders or {}))
-        self.paths, self.sample_rate, self.select, self.partial = find_shards(paths), sample_rate, select, partial
+        self.paths = find_shards(paths, Downloads.of(cache, cache_gb, storage_options))
+        self.sample_rate, self.select, self.partial = sample_rate, select, partial
         self.shuffle = 1000 if shuffle is True else max(shuffle, 0)
         firsts: list[str] = []
         for path in self.paths[:8]:
-            with suppress(DamagedShard), closing(members(path)) as found:
+            with suppress(DamagedShard), closing(members(path, within=2**21)) as found:
                 firsts += [member.key for member in itertools.islice(found, 1)]
         alike = len(set(firsts)) < len(firsts)
         self._prefixes = [f"{label}/" * alike for label in shard_labels(self.paths)]

@@ -78,6 +78,7 @@ def leaves_of(data: Any) -> list[Any]:
 
 # %% ../../nbs/data/structure.ipynb #89568a2a
 CPU = torch.device("cpu")
+_SINGLE: dict[Any, torch.dtype] = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
 
 def _pinnable(leaf: Any) -> bool:
@@ -99,7 +100,12 @@ def to_device(data: Any, device: torch.device) -> Any:
     def moved(leaf: Any) -> Any:
         if device.type == "cuda" and _pinnable(leaf):
             return leaf.contiguous().pin_memory().to(device, non_blocking=True)
-        there = leaf.to(device) if _moves_itself(leaf) else None
+        try:
+            there = leaf.to(device) if _moves_itself(leaf) else None
+        except TypeError:  # MPS has no double precision, which is what a Python float is collated to
+            if (kind := _SINGLE.get(getattr(leaf, "dtype", None))) is None:
+                raise
+            there = leaf.to(kind).to(device)
         return leaf if there is None else there  # some move in place
 
     return map_leaves(moved, data, _moves_itself)

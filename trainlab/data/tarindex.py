@@ -18,7 +18,8 @@ from pathlib import Path
 import numpy as np
 import platformdirs
 
-from .tars import DamagedShard, decompressor, links_note, members
+from .remote import RemoteShard
+from .tars import DamagedShard, Shard, decompressor, links_note, members
 from ..errors import TrainlabError, TrainlabWarning
 
 # %% ../../nbs/data/tarindex.ipynb #96994f73
@@ -57,13 +58,20 @@ class TarIndex:
         return np.logical_or.reduceat(wanted[self.members[:, 0]], self.samples[:-1, 1])
 
 # %% ../../nbs/data/tarindex.ipynb #55916e2e
-def _stamp(path: Path) -> list[int]:
+def _stamp(path: Shard) -> list[int]:
+    if isinstance(path, RemoteShard):
+        return [path.size, path.version]
     status = path.stat()
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
 
 
-def scan(path: Path) -> TarIndex:
+def scan(path: Shard) -> TarIndex:
     """Index a shard. Of a damaged one, the sample in which the damage lies is left out."""
+    if decompressor(path):
+        raise TrainlabError(
+            f"The shard {path} is compressed, so it cannot be indexed. Read it in order with tl.ShardStream, "
+            "or make plain shards of it with trainlab pack."
+        )
     stamp, damage, table, links = _stamp(path), "", array("q"), []
     keys: list[str] = []
     fields: dict[str, int] = {}
@@ -120,17 +128,13 @@ def _save(index: TarIndex, file: Path) -> None:
         warnings.warn(f"{message} Pass cache= a folder that can.", TrainlabWarning, stacklevel=1)
 
 
-def tar_index(path: Path, cache: Cache = True) -> TarIndex:
+def tar_index(path: Shard, cache: Cache = True) -> TarIndex:
     """The index of a shard. `cache` is the folder to keep it in, True for the user's own, or False for none."""
-    if decompressor(path):
-        raise TrainlabError(
-            f"The shard {path} is compressed, so it cannot be indexed. Read it in order with tl.ShardStream, "
-            "or make plain shards of it with trainlab pack."
-        )
     if cache is False:
         return scan(path)
     home = platformdirs.user_cache_path("trainlab") / "shards" if cache is True else Path(cache).expanduser()
-    file = home / f"{hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:32]}-{_FORMAT}.npz"
+    name = path.resolve() if isinstance(path, Path) else str(path)
+    file = home / f"{hashlib.sha256(os.fsencode(name)).hexdigest()[:32]}-{_FORMAT}.npz"
     if (index := _loaded(file)) is None or index.stamp != _stamp(path):
         index = scan(path)
         if not index.damage:  # the fault may have been the network's

@@ -5,6 +5,7 @@ __all__ = ['Unsound', 'sign_of', 'SpikeBudget', 'choose_policy', 'DropLimit', 'G
 
 # %% ../../nbs/hunt/guard.ipynb #41657a23
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,7 +13,16 @@ from ..data.batches import Failure, Loaded
 from ..data.loading import Loader
 from ..data.structure import tensors_in
 from ..errors import TrainlabError, format_names
-from .diagnosis import DATA, MODEL, NOT_REPRODUCIBLE, Diagnosis, Symptom, diagnose, unsound_inputs
+from trainlab.hunt.diagnosis import (
+    DATA,
+    MODEL,
+    NOT_REPRODUCIBLE,
+    PRECISION,
+    Diagnosis,
+    Symptom,
+    try_to_diagnose,
+    unsound_inputs,
+)
 from .health import Health, RunningStats, Sign
 from .policies import Guard
 from .quarantine import Quarantine
@@ -43,31 +53,34 @@ def sign_of(phase: Phase, health: Health) -> Sign | None:
 # %% ../../nbs/hunt/guard.ipynb #720b2a93
 @dataclass
 class SpikeBudget:
-    """Says whether a spike that is only to be recorded is worth its replays."""
+    """Keeps the diagnosis of spikes that are only to be recorded to a tenth of training."""
 
-    budget_from: int = -400  # the step from which the budget has been filling
+    STEPS_PER_PASS, MOST_PASSES, COPIES = 10, 60, 2
+
+    budget_from: int = -STEPS_PER_PASS * MOST_PASSES  # the step from which the budget has been filling
     quiet_until: int = 0
 
-    def spend(self, step: int) -> bool:
-        """Take one spike out of the budget, if it has one."""
-        if step < self.quiet_until or step < self.budget_from + 20:
-            return False
-        self.budget_from = max(self.budget_from, step - 400) + 20
-        return True
+    def allows(self, step: int) -> bool:
+        """Whether a spike at `step` may be looked into."""
+        return step >= max(self.quiet_until, self.budget_from)
 
-    def after_spike(self, step: int, found: Diagnosis) -> None:
-        """Keep quiet for a while if any batch would have given this spike."""
+    def spend(self, step: int, found: Diagnosis) -> None:
+        """Pay for a diagnosis, and keep quiet for a while if any batch would have given its spike."""
+        full_from = step - self.STEPS_PER_PASS * self.MOST_PASSES
+        self.budget_from = max(self.budget_from, full_from) + self.STEPS_PER_PASS * (found.passes + self.COPIES)
         self.quiet_until = step + 50 if found.everywhere else 0
 
 # %% ../../nbs/hunt/guard.ipynb #c681fef2
 def choose_policy(guard: Guard, sign: Sign, found: Diagnosis) -> str:
-    """The policy for a diagnosed phase. Beside the user's, it may be "redo" or "stop"."""
+    """The policy for a diagnosed phase. Beside the user's, it may be "redo", "float32" or "stop"."""
     if sign.lasting:
         return guard.on_divergence
     if sign.symptom.finite:
         return guard.on_spike
     if found.verdict == NOT_REPRODUCIBLE and guard.on_bad == "drop":
         return "redo"
+    if found.verdict == PRECISION and guard.on_bad in ("drop", "rollback"):
+        return "float32"
     if found.everywhere:
         policies = [guard.on_divergence, guard.on_bad, guard.on_spike]
         return next((one for one in policies if one in ("pause", "raise", "rollback")), "stop")
@@ -128,7 +141,7 @@ class GuardPlugin(Plugin):
         """Raise `Unsound` for a phase that must be looked into. Otherwise give the norm to clip it to, if any."""
         if (phase.index in attempt.accepted and phase.finite) or (sign := sign_of(phase, self.health)) is None:
             return None
-        if "spike" in sign.kind and self.guard.on_spike == "record" and not self.budget.spend(attempt.state.step):
+        if "spike" in sign.kind and self.guard.on_spike == "record" and not self.budget.allows(attempt.state.step):
             return None
         policy = self.guard.on_divergence if sign.lasting else self.guard.on_spike
         if not (phase.finite and policy in ("record", "clip")):
@@ -183,13 +196,14 @@ class GuardPlugin(Plugin):
         data = [batch.data for batch in attempt.batches.current.batches]
         if any(attempt.state.dist.exchange("a rejected step", any(map(was_written, tensors_in(data))))):
             attempt.batches.reload()  # the step function has written into its batch
-        finding = self._diagnose(replayer := Replayer(attempt, phase.index), sign)
-        if self._data_is_harder(replayer, phase, sign, finding.diagnosis):
-            return None
+        with attempt.making_room(phase):
+            finding = self._diagnose(replayer := Replayer(attempt, phase.index), sign)
+            if self._data_is_harder(replayer, phase, sign, finding.diagnosis):
+                return None
         if sign.lasting:
             self.health.of(phase).looked_into()
         elif sign.symptom.finite:
-            self.budget.after_spike(attempt.state.step, finding.diagnosis)
+            self.budget.spend(attempt.state.step, finding.diagnosis)
         return finding
 
     def _data_is_harder(self, replayer: Replayer, phase: Phase, sign: Sign, found: Diagnosis) -> bool:
@@ -201,10 +215,13 @@ class GuardPlugin(Plugin):
         if phase.loss > stats.ceiling:  # no curriculum is ten thousand times as hard as the first batch was
             return False
         usual = stats.divergence.best if sign.lasting else stats.loss.level
-        step = state.dist.run_on_main(
-            "harder data", lambda: self.health.as_hard_at(state, phase, usual, lambda: replayer.whole().loss)
-        )
-        if step is None:
+
+        def as_hard_at() -> int | None:
+            with suppress(Exception):  # then nothing shows that it is the data
+                return self.health.as_hard_at(state, phase, usual, lambda: replayer.whole().loss)
+            return None
+
+        if (step := state.dist.run_on_main("harder data", as_hard_at)) is None:
             return False
         self.health.vitals[phase.name] = RunningStats()
         state.record_event("harder data", steps_ahead=1, loss_before=usual, loss=phase.loss)
@@ -231,7 +248,9 @@ class GuardPlugin(Plugin):
         if dist.shares(error) and not (out_of_memory(error) or isinstance(error, TrainlabError)):
             replayer = Replayer(attempt)
             if unsound := dist.run_on_main("a step that raised", lambda: unsound_inputs(replayer)):
-                finding = self._diagnose(replayer, Sign("non-finite input", f"the step raised '{error}'", Symptom()))
+                finding = self._diagnose(
+                    replayer, Sign("non-finite input", f"the step raised '{error}'", Symptom(raises=True))
+                )
                 found = finding.diagnosis
                 if found.verdict == DATA and found.culprits and {*found.culprits} <= unsound:
                     return self._respond(attempt, finding, self.guard.on_bad)
@@ -244,7 +263,7 @@ class GuardPlugin(Plugin):
         state = replayer.attempt.state
         found = state.dist.run_on_main(
             "a diagnosis",
-            lambda: diagnose(replayer, sign.symptom, lambda: self.health.earlier(state), not sign.lasting),
+            lambda: try_to_diagnose(replayer, sign.symptom, lambda: self.health.earlier(state), not sign.lasting),
             for_others=lambda found: replace(found, outcome=Outcome()),
         )
         names = [replayer.attempt.batches.current.names[index] for index in found.culprits]
@@ -262,6 +281,7 @@ class GuardPlugin(Plugin):
             raise error from None
         if policy in _KEEPING_ALL:
             self.log.record(attempt, finding, *_KEEPING_ALL[policy])
+            attempt.train_step.in_float32 |= policy == "float32"
             return "redo"
         return self._drop(attempt, finding, policy)
 
@@ -329,4 +349,5 @@ _KEEPING_ALL = {  # for the policies that keep every sample: the action, and the
     "record": ("recorded", "The step was taken as it was."),
     "clip": ("clipped", "Its gradient was clipped."),
     "redo": ("redone", "The step was redone."),
+    "float32": ("redone in float32", "The step was redone in float32. If this is frequent, choose another precision."),
 }

@@ -14,7 +14,6 @@ from typing import Any
 from ..errors import TrainlabError
 from .detectors import Collapse, Divergence, SpikeDetector
 from .diagnosis import Symptom
-from ..loop.measures import spread_of
 from ..loop.plugins import Plugin, TrainState
 from ..loop.step import Phase, Step
 from ..loop.triggers import Every, Interval, as_triggers, steps
@@ -59,7 +58,7 @@ class RunningStats:
             )
             return Sign("divergence", what, Symptom("loss", self.divergence.limit))
         if self.due == "collapse" and phase.spread and self.collapse.is_flat(phase.spread):
-            flat = Symptom(test=lambda outcome: self.collapse.is_flat(spread_of(outcome.output, outcome.target)))
+            flat = Symptom(test=lambda outcome: self.collapse.is_flat(outcome.spread))
             what = (
                 "is over 40 dB quieter than its target" if self.collapse.stays_quiet else "hardly depends on the input"
             )

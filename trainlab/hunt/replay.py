@@ -5,6 +5,7 @@ __all__ = ['Outcome', 'layer_table', 'out_of_memory', 'replay', 'Replayer']
 
 # %% ../../nbs/hunt/replay.ipynb #8075134b
 import math
+import traceback
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, field, replace
@@ -18,10 +19,11 @@ from torch import Tensor, nn
 from ..data.batches import Batch, Loaded
 from ..data.loading import Loader
 from ..data.order import Request
-from ..data.structure import cloned, detached, tensors_in
+from ..data.structure import CPU, cloned, detached, tensors_in, to_device
 from .trace import Origin, tracing
 from ..loop.attempt import Attempt
 from ..loop.logs import Logged
+from ..loop.measures import Spread, spread_of
 from ..loop.step import Phase, TrainStep
 
 # %% ../../nbs/hunt/replay.ipynb #ecce5042
@@ -37,10 +39,11 @@ class Outcome:
     pulls: dict[int, float] = field(default_factory=dict, repr=False)  # the size of its row of ∂loss/∂output
     origin: Origin | None = field(default=None, repr=False)
     layers: pd.DataFrame = field(default_factory=lambda: layer_table({}), repr=False)
-    output: Any = field(default=None, repr=False)  # of the first batch
+    output: Any = field(default=None, repr=False)  # of the first batch, in a traced replay
     target: Any = field(default=None, repr=False)
     where: str = ""
     statistics: float = field(default=0.0, repr=False)
+    spread: Spread = field(default=Spread(), repr=False)  # of the first batch
 
 
 def layer_table(layers: Mapping[str, Mapping[str, float]]) -> pd.DataFrame:
@@ -59,7 +62,9 @@ def out_of_memory(error: BaseException) -> bool:
 def _by_sample(batch: Batch, rows: Any) -> dict[int, float]:
     if batch.doubt or not (isinstance(rows, Tensor) and rows.ndim and len(rows) == len(batch.indexes)):
         return {}
-    sizes = rows.detach() if rows.ndim == 1 else rows.detach().abs().reshape(len(rows), -1).amax(1)
+    sizes = (
+        rows.detach() if rows.ndim == 1 else torch.linalg.vector_norm(rows.detach(), math.inf, [*range(1, rows.ndim)])
+    )
     return dict(zip(batch.indexes, sizes.tolist(), strict=True))
 
 
@@ -70,12 +75,16 @@ def replay(
     carries: Any = None,
     phase: int | None = None,
     trace: bool = False,
+    measure: bool = False,
 ) -> Outcome:
-    """Compute step `number` up to a `phase`, by default the first that is not finite or else the last."""
+    """Compute step `number` up to a `phase`, by default the first that is not finite or else the last.
+
+    `trace` follows every operation, and `measure` only takes the sizes of the layers.
+    """
     found, pulls = Phase(0, "", []), dict[int, float]()
 
     def step_fn(model: nn.Module, *arguments: Any) -> Any:
-        given, batch = train_step.step_fn(model, *arguments), logged.batch
+        given, batch = train_step.step_fn_now(model, *arguments), logged.batch
         for output in tensors_in(getattr(given, "output", None))[:1]:
             if output.grad_fn:
                 output.register_hook(lambda gradient: pulls.update(_by_sample(batch, gradient)))
@@ -84,7 +93,9 @@ def replay(
     batches = [replace(batch, data=cloned(batch.data)) for batch in batches]  # a model may write into its input
     again, error = train_step.for_replay(step_fn), None
     with train_step.inventory.preserved():
-        traced = tracing(train_step.model, [batch.data for batch in batches]) if trace else nullcontext()
+        traced = (
+            tracing(train_step.model, [batch.data for batch in batches], trace) if trace or measure else nullcontext()
+        )
         with Logged(number, replaying=True) as logged, torch.enable_grad(), traced as tracer:
             try:
                 for found in again.phases(number, batches, cloned(carries), logged):
@@ -94,17 +105,21 @@ def replay(
                 if out_of_memory(raised):
                     raise
                 found, error = Phase(0, "", []), raised
+                traceback.clear_frames(raised.__traceback__)  # which hold the pass's activations
         outcome = Outcome(found.loss, found.grad_norm, found.finite, error, pulls=pulls, statistics=found.statistics)
         for batch, result in reversed([*zip(found.batches, found.results, strict=True)]):
             outcome.values |= _by_sample(batch, result.loss.values)
-            outcome.output, outcome.target = detached(result.output), result.target
+        for result in found.results[:1]:
+            outcome.spread = spread_of(result.output, result.target)
+            if trace:
+                outcome.output, outcome.target = to_device(detached((result.output, result.target)), CPU)
         if tracer:
             ends = [
                 [result.loss.values for result in found.results],
                 found.gradients,
                 train_step.inventory.running_variances(),
             ]
-            outcome.origin = None if found.finite else tracer.origin_of(ends)
+            outcome.origin = tracer.origin_of(ends) if trace and not found.finite else None
             outcome.layers, outcome.where = layer_table(tracer.layers), str(outcome.origin or "")
         return outcome
 
@@ -114,34 +129,48 @@ class Replayer:
 
     def __init__(self, attempt: Attempt, phase: int | None = None) -> None:
         self.attempt, self.loaded, self.phase = attempt, attempt.batches.whole(), phase
+        self.passes = 0
+        self._without: dict[frozenset[int], Outcome] = {}
         self.indexes = list(dict.fromkeys(index for batch in attempt.window() for index in batch.indexes))
 
     def window(self, loaded: Loaded | None = None) -> list[Batch]:
         """The step's batches with every rank's data, or the same window of other samples."""
         return self.attempt.batches.window(loaded or self.loaded, self.attempt.state.cursor.window)
 
-    def _run(self, loaded: Loaded, carries: Any, trace: bool = False) -> Outcome:
+    def _run(self, loaded: Loaded, carries: Any, trace: bool = False, measure: bool = False) -> Outcome:
         if not (batches := self.window(loaded)):
             return Outcome(error=LookupError("there is nothing to replay"))
-        return replay(self.attempt.train_step, self.attempt.number, batches, carries, self.phase, trace)
+        self.passes += 1
+        return replay(self.attempt.train_step, self.attempt.number, batches, carries, self.phase, trace, measure)
 
     def _rows(self, rows: list[list[int]], trace: bool = False, request: Request | None = None) -> Outcome:
         fresh: Any = None if self.attempt.carries is None else {}  # carried state has a row for every sample
         return self._run(self.attempt.batches.load_all(request or self.loaded.request, rows), fresh, trace)
 
-    def whole(self, trace: bool = False) -> Outcome:
+    def whole(self, trace: bool = False, measure: bool = False) -> Outcome:
         """The step as it was."""
-        return self._run(self.loaded, self.attempt.carries, trace)
+        return self._run(self.loaded, self.attempt.carries, trace, measure)
+
+    def in_float32(self) -> Outcome | None:
+        """The step in float32, if it was computed in half precision."""
+        train_step = self.attempt.train_step
+        if train_step.in_float32 or not train_step.float32_step_fn:
+            return None
+        train_step.in_float32 = True
+        try:
+            return self.whole()
+        finally:
+            train_step.in_float32 = False
 
     def without(self, indexes: Collection[int], trace: bool = False) -> Outcome:
         """The step without some samples. A lone row that the model refuses, as BatchNorm does, is doubled."""
-        rows = self.loaded.rows_without(indexes)
-        outcome = self._rows(rows, trace)
-        return (
-            self._rows([2 * own for own in rows], trace)
-            if outcome.error and min(map(len, filter(None, rows)), default=0) == 1
-            else outcome
-        )
+        if trace or frozenset(indexes) not in self._without:
+            rows = self.loaded.rows_without(indexes)
+            outcome = self._rows(rows, trace)
+            if outcome.error and min(map(len, filter(None, rows)), default=0) == 1:
+                outcome = self._rows([2 * own for own in rows], trace)
+            self._without[frozenset(indexes)] = outcome
+        return self._without[frozenset(indexes)]
 
     def replacing(self, indexes: Collection[int], others: Collection[int]) -> Outcome:
         """The step with batch-mates that are not among `others` in the rows of the samples at `indexes`."""

@@ -15,7 +15,7 @@ from ..data.crops import Crop, crop_in_words
 from ..data.storing import plain_batch
 from ..data.structure import leaves_of, named_fields, tensors_in
 from ..errors import TrainlabError, format_names
-from .diagnosis import DATA, MODEL, Diagnosis
+from .diagnosis import DATA, MODEL, NOT_REPRODUCIBLE, PRECISION, UNKNOWN, Diagnosis
 from .incidents import write_incident
 from ..loop.attempt import Attempt
 from ..loop.plugins import TrainState
@@ -49,6 +49,15 @@ def oddity(batches: Sequence[Batch], index: int) -> str | None:
     return None
 
 # %% ../../nbs/hunt/reporting.ipynb #cf016cea
+_IN_WORDS = {
+    DATA: "It is the data",
+    MODEL: "It is the model's state, not the data",
+    PRECISION: "It is the precision, not the data",
+    NOT_REPRODUCIBLE: "It is not reproducible",
+    UNKNOWN: "The cause is not known",
+}
+
+
 @dataclass
 class Finding:
     """An incident before it is recorded."""
@@ -83,9 +92,6 @@ class Finding:
         cause = (
             "" if not self.names or self.traceback else f" because of {who}" if found.verdict == DATA else f" on {who}"
         )
-        verdict = {DATA: "It is the data", MODEL: "It is the model's state, not the data"}.get(
-            found.verdict, "It is not reproducible"
-        )
         evidence = found.evidence.replace("without it", "without them") if len(self.names) > 1 else found.evidence
         place = (
             ""
@@ -94,7 +100,7 @@ class Finding:
             if found.outcome.origin and found.outcome.origin.came_in
             else f", at {where}"
         )
-        return f"Step {step}: {self.what}{cause}{place}. {verdict}: {evidence}. {done}"
+        return f"Step {step}: {self.what}{cause}{place}. {_IN_WORDS[found.verdict]}: {evidence}. {done}"
 
 # %% ../../nbs/hunt/reporting.ipynb #9353da68
 def _size(state: Any) -> int:
@@ -113,7 +119,7 @@ def _to_store(
         if batches and (size := _size(state) + 2000) <= room:
             try:
                 return to_checkpoint(state), size
-            except TrainlabError:  # a batch of the user's own class
+            except (TrainlabError, MemoryError, RuntimeError):  # a batch of the user's own class, or no room for copies
                 break
     return None, 0
 

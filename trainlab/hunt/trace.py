@@ -8,7 +8,7 @@ import inspect
 import linecache
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -81,6 +81,19 @@ def _bad_rows(tensor: Tensor, indexes: Sequence[int]) -> tuple[int, ...]:
     return tuple(indexes[row] for row in sorted(unsound_rows(tensor, len(indexes))))
 
 
+def _extremes(tensor: Tensor) -> list[float]:
+    """The least and the greatest value, which show any inf or NaN without a temporary of the tensor's size."""
+    real = torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor) if tensor.is_complex() else tensor
+    return torch.stack(torch.aminmax(real.detach())).tolist()
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    return all(map(math.isfinite, _extremes(tensor)))
+
+
+_COPIES = ("to_copy", "copy", "clone", "pin_memory")  # such as a batch's way to its device
+
+
 def _address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
@@ -98,12 +111,12 @@ class Tracer(TorchDispatchMode):
 
     def knows(self, tensor: Tensor, what: str) -> None:
         """Note a tensor that is there before the step, in case that it is not finite."""
-        if not tensor.isfinite().all():
+        if tensor.numel() and not _is_finite(tensor):
             self._origins[_address(tensor)] = what
 
     def origin_of(self, tensors: Any) -> Origin | None:
         """The origin of the first of `tensors` that is not finite."""
-        found = (self._origins.get(_address(tensor)) for tensor in tensors_in(tensors) if not tensor.isfinite().all())
+        found = (self._origins.get(_address(tensor)) for tensor in tensors_in(tensors) if not _is_finite(tensor))
         return next((origin for origin in found if isinstance(origin, Origin)), self.first)
 
     def _here(self, name: str) -> Origin:
@@ -122,13 +135,16 @@ class Tracer(TorchDispatchMode):
         inherited = [
             self._origins.get(_address(tensor))
             for tensor in tensors_in(args)
-            if not tensor.isfinite().all() and not any(tensor is own for own in written)
+            if not _is_finite(tensor) and not any(tensor is own for own in written)
         ]
+        sources = [origin for origin in inherited if origin]
         for tensor in [*tensors_in(given), *written]:
-            if tensor.isfinite().all():
+            if _is_finite(tensor):
                 if tensor.numel() * tensor.element_size() == tensor.untyped_storage().nbytes():
                     self._origins.pop(_address(tensor), None)
-            elif origin := self._origin(tensor, here, [origin for origin in inherited if origin], args):
+            elif name in _COPIES and sources:
+                self._origins[_address(tensor)] = sources[-1]
+            elif origin := self._origin(tensor, here, sources, args):
                 self._origins[_address(tensor)], self.first = origin, self.first or origin
         return given
 
@@ -136,9 +152,9 @@ class Tracer(TorchDispatchMode):
         made = [origin for origin in inherited if isinstance(origin, Origin)]
         if made:  # what an operation made counts before what came in, which may be a mask
             return min(made, key=lambda origin: bool(origin.came_in))
-        if not (inherited or tensor.isnan().any()):
+        if not (inherited or math.isnan(_extremes(tensor)[0])):
             constant = any(isinstance(value, float) and not math.isfinite(value) for value in args)
-            if constant or any(other is not tensor and not other.isfinite().all() for other in tensors_in(args)):
+            if constant or any(other is not tensor and not _is_finite(other) for other in tensors_in(args)):
                 return None
         batch = getattr(listening(), "batch", None)
         samples = _bad_rows(tensor, batch.indexes) if batch and not batch.doubt else ()
@@ -147,7 +163,11 @@ class Tracer(TorchDispatchMode):
 # %% ../../nbs/hunt/trace.ipynb #78bb1d9d
 def _size(tensor: Tensor) -> float:
     with outside_dispatch_modes():
-        return float(tensor.detach().abs().cpu().double().square().mean().sqrt())
+        wide = torch.promote_types(tensor.dtype, torch.float32)
+        size = float(torch.linalg.vector_norm(tensor.detach(), dtype=wide))
+        if math.isinf(size):  # the sum of squares has overflowed, unless a value is infinite
+            size = float(torch.linalg.vector_norm(tensor.detach().cpu().abs().double()))
+        return size / math.sqrt(tensor.numel())
 
 
 def _hook(tracer: Tracer, name: str, module: nn.Module, hooks: ExitStack) -> None:
@@ -169,15 +189,16 @@ def _hook(tracer: Tracer, name: str, module: nn.Module, hooks: ExitStack) -> Non
 
 
 @contextmanager
-def tracing(model: nn.Module, data: Any = ()) -> Iterator[Tracer]:
-    """Trace a block in which `model` is run on `data`."""
+def tracing(model: nn.Module, data: Any = (), operations: bool = True) -> Iterator[Tracer]:
+    """Trace a block in which `model` is run on `data`. Without `operations`, only its layers are measured."""
     tracer = Tracer()
-    for tensor in tensors_in(data):
-        tracer.knows(tensor, "the data")
-    for name, weight in model.named_parameters():
-        tracer.knows(weight, f"the weight {name}")
+    if operations:
+        for tensor in tensors_in(data):
+            tracer.knows(tensor, "the data")
+        for name, weight in model.named_parameters():
+            tracer.knows(weight, f"the weight {name}")
     with ExitStack() as hooks:
         for name, module in model.named_modules():
             _hook(tracer, name, module, hooks)
-        with tracer:
+        with tracer if operations else nullcontext():
             yield tracer

@@ -13,6 +13,7 @@ from ..data.batches import Batch
 from ..data.seeds import restored_generators
 from ..errors import TrainlabError
 from .batches import DistributedBatches
+from .placement import set_aside, taken_back
 from .plugins import TrainState
 from .snapshots import Snapshot
 from .step import Phase, TrainStep, require_finite
@@ -83,6 +84,20 @@ class Attempt:
                 state.carries = now
 
         return as_it_was
+
+    @contextmanager
+    def making_room(self, phase: Phase) -> Iterator[None]:
+        """A block for replays of `phase`, in which the step's outputs and gradients are off the device."""
+        phases = [one for one in self.committed if one is not phase] + [phase]
+        results = [result for one in phases for result in one.results]
+        for result in results:
+            result.output, result.target = set_aside((result.output, result.target))
+        try:
+            with self.state.inventory.preserved():
+                yield
+        finally:
+            for result in results:
+                result.output, result.target = taken_back((result.output, result.target))
 
     def require_loaded(self) -> None:
         """Raise if a sample could not be loaded."""

@@ -17,9 +17,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..data.structure import CPU, leaves_of, tensors_in, to_device
+from ..data.structure import CPU, tensors_in
 from ..errors import TrainlabError, TrainlabWarning, format_names
 from .holders import own_attributes, storage_of, storages_of
+from .placement import placed
 from .snapshots import CONTAINERS, assign, same_bits
 from ..store.state import from_checkpoint, to_checkpoint
 from ..torch_internals import buffer_table, parameter_table
@@ -107,9 +108,7 @@ def _write(holder: Any, slot: Slot, copy: Any, in_place: bool, device: torch.dev
         return
     table = _TABLES[slot.kind](holder)
     current = table.get(slot.name)
-    value = to_device(
-        from_checkpoint(copy), next((one.device for one in leaves_of(current) if isinstance(one, Tensor)), device)
-    )
+    value = placed(from_checkpoint(copy), device, current)
     if _same(copy, _ABSENT):
         if slot.kind == "buffer" and slot.name in table:
             table[slot.name] = None

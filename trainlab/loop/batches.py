@@ -60,6 +60,7 @@ class DistributedBatches:
         self.share = share or Share(dist.size, dist.rank)
         self._stream: Generator[Loaded, None, None] | None = None
         self._put_back = False
+        self._ahead: Loaded | None = None
 
     def fetch(self, cursor: Cursor) -> None:
         """Make `current` the samples at `cursor`, which follows on from the last one unless `close` came between."""
@@ -71,7 +72,21 @@ class DistributedBatches:
             return
         elif cursor.window:
             return
-        self.current = self._with_other_ranks(next(self._stream))
+        loaded, self._ahead = self._ahead or next(self._stream), None
+        self.current = self._with_other_ranks(loaded)
+
+    def read_ahead(self, cursor: Cursor) -> None:
+        """Load the samples that follow the step at `cursor` now, if they are of the same epoch."""
+        if self._stream and not (self._ahead or self.current.request.last or self.after(cursor).window):
+            try:
+                self._ahead = next(self._stream)
+            except Exception:  # `fetch` meets it again, in its own step
+                self.close()
+
+    def drop_read_ahead(self) -> None:
+        """Forget those samples, because something may have changed the dataset since."""
+        if self._ahead:
+            self.close()
 
     def put_back(self) -> None:
         """Have the next `fetch` load the current samples again."""
@@ -79,14 +94,14 @@ class DistributedBatches:
 
     def drop_prefetched(self) -> None:
         """Have workers load again whatever they have loaded ahead."""
-        if isinstance(self.source, Loader) and self.source.workers:
+        if self._ahead or (isinstance(self.source, Loader) and self.source.workers):
             self.close()
 
     def close(self) -> None:
         """End the stream, and its workers with it."""
         if self._stream is not None:
             self._stream.close()
-            self._stream = None
+            self._stream = self._ahead = None
 
     def reload(self, without: Collection[int] = ()) -> None:
         """Load the current samples again, `without` those at some indexes."""

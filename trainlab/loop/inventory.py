@@ -21,6 +21,7 @@ from .attributes import MOST_ITEMS, Changes, HookChanges
 from .groups import Groups
 from .holders import Stepper, find_holders, own_attributes, storage_of, storages_of
 from .modes import Modes, modes_of, set_modes, switches_do_work, with_modes
+from .placement import set_aside, taken_back
 from .snapshots import CONTAINERS, Snapshot, WeightWatch, self_updating, worth_copying
 from .unsaved import Unsaved
 from ..store.state import from_checkpoint, to_checkpoint
@@ -301,14 +302,16 @@ class Inventory:
         return list(self._whole.weights.values())
 
     def snapshot(self, weights: Iterable[Tensor] = ()) -> Snapshot:
-        """What undoes a forward pass, and any change to some `weights`."""
-        return self._whole.snapshot(weights, self._whole.steppers.values())
+        """What undoes a forward pass, and any change to some `weights`. It takes no room on the device."""
+        whole = self._whole
+        tensors = [*whole.buffers(), *whole.copied, *weights]
+        return Snapshot(whole.tables, whole.containers, (), tensors, whole.steppers.values())
 
     @contextmanager
     def preserved(self, weights: Iterable[Tensor] = ()) -> Iterator[None]:
         """Run a block without gradients to begin with, and then undo it as `snapshot` would, gradients and all."""
         snapshot = self.snapshot(weights)
-        gradients = [(one, one.grad) for one in self._survey.weights.values() if one.requires_grad]
+        gradients = [(one, set_aside(one.grad)) for one in self._survey.weights.values() if one.requires_grad]
         for weight, _ in gradients:
             weight.grad = None
         try:
@@ -316,7 +319,7 @@ class Inventory:
         finally:
             snapshot.restore()
             for weight, gradient in gradients:
-                weight.grad = gradient
+                weight.grad = taken_back(gradient)
 
     @contextmanager
     def optimizers_in_eval(self) -> Iterator[None]:

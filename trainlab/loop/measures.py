@@ -21,13 +21,9 @@ from .losses import Loss
 from .results import Result
 
 # %% ../../nbs/loop/measures.ipynb #ab319821
-def _on_host(tensor: Tensor) -> bool:
-    return tensor.is_cpu
-
-
 def to_host(values: Sequence[Any]) -> list[Any]:
     """`values` with each tensor as a number or a list. Those on one accelerator come in one transfer."""
-    if not (away := [value for value in values if isinstance(value, Tensor) and not _on_host(value)]):
+    if not (away := [value for value in values if isinstance(value, Tensor) and not value.is_cpu]):
         return [value.tolist() if isinstance(value, Tensor) else value for value in values]
     device = away[0].device
     flat = iter(torch.cat([tensor.reshape(-1) for tensor in away if tensor.device == device]).tolist())

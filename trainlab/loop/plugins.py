@@ -20,10 +20,10 @@ from ..data.order import Cursor
 from ..data.seeds import seed_at
 from ..data.sources import Source
 from ..data.storing import batch_from, plain_batch
-from ..data.structure import to_device
 from ..errors import TrainlabError, TrainlabWarning
 from .distributed import SINGLE_PROCESS, Distributed
 from .inventory import Inventory
+from .placement import note_on_host, placed
 from .scores import Scores
 from .step import Step
 from .timing import Timer
@@ -186,6 +186,11 @@ class TrainState:
         return Position(self.branch, self.step, self.cursor.epoch, self.seconds)
 
     @property
+    def user_follows_steps(self) -> bool:
+        """Whether a plugin of the user's has an `on_step`."""
+        return any(name in self._users for name, _ in self._hooks["on_step"])
+
+    @property
     def finished(self) -> bool:
         """For `on_end`: whether the run reached its goal."""
         return self.status.name == "finished"
@@ -275,6 +280,8 @@ class TrainState:
             "plugins": {name: plugin.state_dict() for name, plugin in self.plugins.items()},
         }
         state = to_checkpoint(own | self.inventory.state_dict(), "checkpoint")
+        if self.device.type != "cpu":
+            note_on_host([state["plugins"], state["carries"], state["attributes"], state["datasets"]])
         if "averaged" in state["plugins"].get("EMA", {}):  # where a reader of weights looks for them
             state["averaged"] = state["plugins"]["EMA"]["averaged"]
         elif self.inventory.modes.optimizers:
@@ -286,7 +293,8 @@ class TrainState:
         """Take from what `state_dict` gave all but the inventory. A plugin that it does not know stays as it is."""
         for name, plugin in self.plugins.items():
             if name in state["plugins"]:
-                plugin.load_state_dict(from_checkpoint(state["plugins"][name]))
+                own = from_checkpoint(state["plugins"][name])
+                plugin.load_state_dict(placed(own, self.device, plugin.state_dict()) if name in self._users else own)
         for name in _SAVED:
             setattr(self, name, from_checkpoint(state[name]))
         for name, empty in _SAVED_SINCE_FORMAT_2.items():
@@ -299,7 +307,7 @@ class TrainState:
         self.inventory.open()
         self.inventory.load_state_dict(state)
         self.load_progress(state)
-        self.carries = to_device(batch_from(from_checkpoint(state["carries"])), self.device)
+        self.carries = placed(batch_from(from_checkpoint(state["carries"])), self.device)
         if self.source:
             self.source.load_state_dict(from_checkpoint(state.get("data", {})))
 

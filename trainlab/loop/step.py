@@ -149,6 +149,7 @@ def _values(optimizers: Mapping[str, Optimizer], phases: list[Phase], logged: Lo
 # %% ../../nbs/loop/step.ipynb #100cf61e
 def _objective(loss: Loss, size: int, step_size: int) -> Tensor:
     objective = loss.objective() if size == step_size or loss.summed else loss.sums(size)[0] / step_size
+    loss.elements = None  # which are as large as the output
     if not objective.requires_grad:
         raise TrainlabError(
             "The loss does not depend on any parameter that needs a gradient. Look for detach(), no_grad(), "
@@ -211,12 +212,20 @@ class TrainStep:
     compiled: Any = None  # what the step function is given in the model's place
     look_every: int = 0  # steps between looks at the spread of the output
     inventory: Inventory = None  # type: ignore[assignment]  # by default that of the model and the optimizers
+    float32_step_fn: Callable[..., Any] | None = None  # if the other computes in half precision
+    in_float32: bool = False  # whether that one is used just now
+    while_computing: Callable[[], object] | None = None  # work for the host, before it waits for a step's one phase
 
     def __post_init__(self) -> None:
         self.inventory = self.inventory or Inventory(self.model, self.optimizers, device=self.device)
         self.reducer = Reducer(self.dist, nn.ModuleList([self.model, self.inventory.loss_module]))  # type: ignore[list-item]
         self.commits = 0
         self.before: Snapshot | None = None  # the state before the step in hand
+
+    @property
+    def step_fn_now(self) -> Callable[..., Any]:
+        """The step function for the precision of the step in hand."""
+        return self.float32_step_fn if self.in_float32 and self.float32_step_fn else self.step_fn
 
     def take(
         self,
@@ -315,6 +324,8 @@ class TrainStep:
             if phase is None:
                 return
             self._backward(objective, scale, last_of=phase)
+            if self.while_computing and not has_more:
+                self.while_computing()
             self._measure(phase, number, batches, logged, objective if len(batches) == 1 else None, scale)
             yield phase
             if not has_more:
@@ -324,7 +335,9 @@ class TrainStep:
         """A batch's (optimizer, loss) pairs, and whether there may be more than one."""
         data = batch.data_on(self.device) if self.device.type != "cpu" else _own_container(batch.data)
         carry = () if carries is None else (carries.setdefault(batch.place, {}),)
-        given = self.step_fn(self.model if self.compiled is None else self.compiled, data, *carry)
+        given = self.step_fn_now(
+            self.model if self.compiled is None or self.in_float32 else self.compiled, data, *carry
+        )
         return (given, True) if isinstance(given, Iterator) else (iter([(None, given)]), False)
 
     def _join(self, phase: Phase | None, index: int, name: str) -> Phase:
@@ -387,6 +400,7 @@ class TrainStep:
         """A copy with another step function, which computes every rank's share here, uncompiled and untimed."""
         again = copy.copy(self)
         again.step_fn, again.timer, again.dist, again.compiled = step_fn, Timer(), SINGLE_PROCESS, None
+        again.in_float32, again.while_computing = False, None
         return again
 
     def close(self) -> None:

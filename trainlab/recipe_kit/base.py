@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from ..data.remote import is_url
 from ..data.seeds import kept_generators, seed_at
 from ..errors import TrainlabError, TrainlabWarning, format_names
 from ..store.options import Maybe, flat, nested, read_yaml, resolve
@@ -89,9 +90,8 @@ class Recipe(ABC):
         unset = {key: None for key in _LENGTHS if key in defaults}
         layers = [(origin, unset | layer if layer.keys() & unset else layer) for origin, layer in [("", kept), *layers]]
         options = resolve(defaults, *layers)
-        return options | {
-            key: os.path.abspath(os.path.expanduser(options[key])) for key in self.paths if options.get(key)
-        }
+        local = [key for key in self.paths if options.get(key) and not is_url(options[key])]
+        return options | {key: os.path.abspath(os.path.expanduser(options[key])) for key in local}
 
     def _read_config(self, config: str | os.PathLike[str] | None) -> dict[str, Any]:
         if config is None or config in self.presets:

@@ -18,7 +18,7 @@ import yaml
 
 from ..errors import TrainlabError, format_names
 from .checkpoints import Checkpoint, DamagedCheckpoint, Keep, checkpoints_in, read_checkpoint, weights_in
-from .files import strict_json, write_atomic, writing
+from .files import patiently, strict_json, write_atomic, writing
 from .history import INCOMPLETE, History, Lineage
 from .pruning import parents_in, read_facts
 
@@ -45,7 +45,7 @@ class RunFolder:
             cause = "it has no run.json" if self.path.is_dir() else "there is no such folder"
             raise TrainlabError(f"{self.path} is not a run: {cause}.")
         try:
-            about = json.loads(path.read_bytes())
+            about = json.loads(patiently(path.read_bytes)())
             later = about["trainlab_format"] > FORMAT
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise TrainlabError(f"{path} is damaged or was not written by trainlab ({error!r}).") from None

@@ -30,10 +30,10 @@ def scalars(history: History, line: Lineage | None, names: Sequence[str] = ()) -
 
 
 def scalars_between(history: History, branch: int, first: int, last: int) -> list[tuple[Any, ...]]:
-    """The name, step, epoch and value of the rows of some steps of one branch, by name."""
+    """The name, step, epoch, value and seconds of the rows of some steps of one branch, by name."""
     names = history.names(Lineage({branch: math.inf}))  # listing them lets SQLite use its index
     where = f"branch = ? AND step BETWEEN ? AND ? AND name IN ({_marks(names)})"
-    sql = f"SELECT name, step, epoch, value FROM scalars WHERE {where} ORDER BY name, step"
+    sql = f"SELECT name, step, epoch, value, seconds FROM scalars WHERE {where} ORDER BY name, step"
     return history.query(sql, branch, first, last, *names)
 
 

@@ -10,8 +10,9 @@ import queue
 import re
 import threading
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,21 +27,31 @@ from .secrets import scrubbed
 
 # %% ../../nbs/store/writer.ipynb #55c7fbcb
 class _Jobs:
-    def __init__(self) -> None:
+    """Does jobs in order on a thread, and calls `settle` after all those that were waiting together."""
+
+    def __init__(self, settle: Callable[[], object] = tuple) -> None:
         self._queue: queue.Queue[Callable[[], object] | None] = queue.Queue()
         self._error: BaseException | None = None
+        self._settle = settle
         self._thread = threading.Thread(target=self._work, name="trainlab-writer", daemon=True)
         self._thread.start()
 
     def _work(self) -> None:
-        while (job := self._queue.get()) is not None:
+        ended = False
+        while not ended:
+            jobs = deque([self._queue.get()])
+            jobs.extend(self._queue.get() for _ in range(self._queue.qsize()))
+            count, ended = len(jobs), None in jobs
             try:
+                while jobs and self._error is None:
+                    (jobs.popleft() or tuple)()  # and let go of it, since it may hold a whole checkpoint
                 if self._error is None:
-                    job()
+                    self._settle()
             except BaseException as error:
                 self._error = error
-            del job  # it may hold a whole checkpoint
-            self._queue.task_done()
+            jobs.clear()
+            for _ in range(count):
+                self._queue.task_done()
 
     def add(self, job: Callable[[], object]) -> None:
         if self._error is not None:
@@ -160,7 +171,9 @@ class RunWriter(Rows):
         super().__init__(Position())
         self.folder = folder
         self._lock = folder.claim()
-        self._jobs = _Jobs()
+        self._jobs = _Jobs(self._commit)
+        self._held: dict[str, list[tuple[Any, ...]]] = defaultdict(list)  # by the writer's thread, to commit together
+        self._held_to: Position | None = None
         self._facts: dict[Checkpoint, Facts] = {}
 
     def rewind(self, position: Position) -> None:
@@ -181,7 +194,7 @@ class RunWriter(Rows):
         then = Rows(self.position)
         self.flush()
         self._jobs.add(lambda: work(then))
-        self._jobs.add(lambda: self.folder.history.commit(then.take(), then.position))
+        self._jobs.add(lambda: self._hold(then.take(), then.position))
 
     def preview(self, item: str, media: Mapping[str, Media], fixed: Collection[str] = ()) -> None:
         """Write an item's media by role. Those in `fixed`, such as the input, have one file for all steps."""
@@ -216,7 +229,18 @@ class RunWriter(Rows):
     def flush(self) -> None:
         """Hand the rows so far to the writer's thread."""
         rows, position = self.take(), self.position
-        self._jobs.add(lambda: self.folder.history.commit(rows, position))
+        self._jobs.add(lambda: self._hold(rows, position))
+
+    def _hold(self, rows: Mapping[str, list[tuple[Any, ...]]], position: Position) -> None:
+        for table, added in rows.items():
+            self._held[table] += added
+        self._held_to = position
+
+    def _commit(self) -> None:
+        """One transaction for every flush that has come since the last, so that a slow disk builds no backlog."""
+        if self._held_to is not None:
+            self.folder.history.commit(self._held, self._held_to)
+            self._held, self._held_to = defaultdict(list), None
 
     def checkpoint(
         self, freeze: Callable[[], Mapping[str, Any]], keep: Keep, pinned: Collection[Checkpoint] = ()
@@ -226,6 +250,7 @@ class RunWriter(Rows):
         state, at = freeze(), Checkpoint(*self.position[:2])
         self.flush()
         self._facts[at] = Facts.of(state)
+        self._jobs.add(self._commit)
         self._jobs.add(lambda: write_checkpoint(self.folder.file(at), state))
         if keep.last is not None:
             self._jobs.add(lambda: self._prune(keep, pinned))
@@ -235,7 +260,7 @@ class RunWriter(Rows):
         # A checkpoint of format 1 does not know the score of a closing validation, so the history's best stay too.
         best = keep.ranked(self.folder.scores(keep.monitor))[: keep.best]
         for at in self._facts.keys() - to_keep(keep, self._facts, [*pinned, *best]):
-            with writing(self.folder.file(at)):
+            with writing(self.folder.file(at)), suppress(PermissionError):  # open elsewhere on Windows: next time
                 self.folder.file(at).unlink(missing_ok=True)
 
     def wait(self) -> None:

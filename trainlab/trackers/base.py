@@ -97,6 +97,9 @@ class Tracker:
     suspects: ClassVar[int] = 0  # the length of the table of suspects
     checkpoints: ClassVar[bool] = False  # whether `checkpoint` is called
     checkpoint_minutes: ClassVar[float] = 5.0  # at most this often, and at the end
+    expire_days: ClassVar[float] = 0  # if not 0, what `interim_checkpoint` is given is kept only this long
+    whole_steps: ClassVar[int | None] = None  # after these, a series gets half as many values each time the run doubles
+    rows_per_second: ClassVar[float | None] = None  # of training, at most, once 500 steps have been sent whole
     own_process: ClassVar[bool] = False  # run in a process and not a thread; the class must then be importable
     buffers: ClassVar[bool] = False  # a row counts as delivered only once `close` has returned
     needs: ClassVar[tuple[str, str] | None] = None  # a module, and the extra that brings it
@@ -127,6 +130,10 @@ class Tracker:
 
     def checkpoint(self, saved: Saved) -> None:
         """Keep a checkpoint."""
+
+    def interim_checkpoint(self, saved: Saved) -> None:
+        """Keep a checkpoint of a run that is still training."""
+        self.checkpoint(saved)
 
     def flush(self) -> None:
         """There is nothing more for now."""

@@ -6,28 +6,27 @@ __all__ = ['serve', 'Launched']
 # %% ../../nbs/trackers/process.ipynb #47328077
 import os
 import pickle
+import queue
 import shutil
-import signal
-import subprocess
-import sys
 import tempfile
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
+from typing import Any
 
 from ..errors import TrainlabError
+from ..processes import Channel, Child
 from ..store.secrets import scrubbed
 from .base import Tracker
 from .sender import Signals, follow
 
 # %% ../../nbs/trackers/process.ipynb #3cea21c9
-def _report(tracker: Tracker, path: Path, ask: bool, signals: Signals, pipe: Connection) -> None:
+def _report(tracker: Tracker, path: Path, ask: bool, signals: Signals, tell: Callable[[Any], object]) -> None:
     def send(kind: str, what: object) -> None:
         with suppress(OSError):  # nobody is listening any more
-            pipe.send((kind, what))
+            tell((kind, what))
 
     try:
         send("done", follow(tracker, path, signals, lambda text: send("said", scrubbed(text)), ask))
@@ -36,34 +35,32 @@ def _report(tracker: Tracker, path: Path, ask: bool, signals: Signals, pipe: Con
         send("failed", " ".join(scrubbed(words).split())[:400].rstrip("."))
 
 # %% ../../nbs/trackers/process.ipynb #61ec8e69
-def serve(descriptor: int, parent: int, scratch: str) -> None:
+def serve(channel: Channel, parent: int) -> None:
     """The main function of a follower's process."""
-    pipe, signals = Connection(descriptor), Signals()
-    tracker, path, ask, status = pipe.recv()
-    signals.status = status
-    os.nice(5)
+    orders, scratch = channel.receive()
+    tracker, path, ask, status = pickle.loads(orders)
+    signals = Signals(status)
+    if hasattr(os, "nice"):
+        os.nice(5)
 
     def leave() -> None:
         shutil.rmtree(scratch, ignore_errors=True)
         os._exit(0)  # past the clients' exit hooks, which would wait for their servers again
 
     def listen() -> None:
-        with suppress(EOFError, OSError):
-            while os.getppid() == parent:
-                if pipe.poll(0.5):
-                    signals.end(pipe.recv())
+        with suppress(EOFError):
+            while os.name != "posix" or os.getppid() == parent:
+                with suppress(queue.Empty):
+                    signals.end(channel.receive(0.5))
         signals.end(signals.status or "killed")
         time.sleep(tracker.wait)
         leave()
 
     threading.Thread(target=listen, daemon=True).start()
-    _report(tracker, path, ask, signals, pipe)
+    _report(tracker, path, ask, signals, channel.send)
     leave()
 
 # %% ../../nbs/trackers/process.ipynb #5ece8677
-_SERVE = "import sys; from trainlab.trackers.process import serve; serve(*map(int, sys.argv[1:3]), sys.argv[3])"
-
-
 class Launched:
     """A follower in the background. Given the run's `status`, it sends what is missing and ends."""
 
@@ -71,25 +68,18 @@ class Launched:
         self.tracker, self._signals = tracker, Signals(status)
         self.sent: int | None = None  # how many rows, once it is done
         self.failure: str | None = None
-        self._process: subprocess.Popen[bytes] | None = None
-        self._pipe, theirs = Pipe()
-        if not tracker.own_process:
-            arguments = (tracker, path, ask, self._signals, theirs)
-            threading.Thread(target=_report, args=arguments, name="trainlab-tracker", daemon=True).start()
-            return
-        with theirs:
+        self._child: Child | None = None
+        self._receive: Callable[[float], Any]
+        if tracker.own_process:
             orders, self._scratch = pickle.dumps((tracker, path, ask, status)), tempfile.mkdtemp(prefix="trainlab-")
-            one_thread = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1")
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _SERVE, str(theirs.fileno()), str(os.getpid()), self._scratch],
-                env=os.environ | one_thread | {"TMPDIR": self._scratch, "PYTHONPATH": os.pathsep.join(sys.path)},
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
-        self._pipe.send_bytes(orders)
+            self._child = Child("trainlab.trackers.process:serve", {"TMPDIR": self._scratch})
+            self._child.channel.send((orders, self._scratch))
+            self._receive = self._child.channel.receive
+        else:
+            reports = queue.SimpleQueue[Any]()
+            arguments = (tracker, path, ask, self._signals, reports.put)
+            threading.Thread(target=_report, args=arguments, name="trainlab-tracker", daemon=True).start()
+            self._receive = lambda seconds: reports.get(timeout=seconds)
 
     @property
     def over(self) -> bool:
@@ -99,10 +89,12 @@ class Launched:
     def listen(self, say: Callable[[str], object], seconds: float = 0) -> None:
         """Pass on what it has said, waiting up to `seconds` for it to end."""
         deadline = time.monotonic() + seconds
-        while not self.over and self._pipe.poll(max(0, deadline - time.monotonic())):
+        while not self.over:
             try:
-                kind, what = self._pipe.recv()
-            except (EOFError, OSError):
+                kind, what = self._receive(max(0, deadline - time.monotonic()))
+            except queue.Empty:
+                return
+            except EOFError:
                 kind, what = "failed", "its process died"
             if kind == "said":
                 say(what)
@@ -113,18 +105,15 @@ class Launched:
     def end(self, status: str) -> None:
         """Ask it to send what is left and close."""
         self._signals.end(status)
-        if self._process and not self.over:
+        if self._child and not self.over:
             with suppress(OSError):  # it has died, which `listen` reports
-                self._pipe.send(status)
+                self._child.channel.send(status)
 
     def abandon(self) -> None:
         """End it now. A thread ends when the call that it is in returns."""
         self.failure = self.failure if self.over else f"it had not finished after {self.tracker.wait:g} s"
         self._signals.abandoned.set()
         self._signals.end(self._signals.status or "stopped")
-        self._pipe.close()
-        if self._process and self._process.returncode is None:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.wait()
+        if self._child:
+            self._child.close()
             shutil.rmtree(self._scratch, ignore_errors=True)

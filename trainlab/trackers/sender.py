@@ -140,7 +140,7 @@ class RowSender:
         return True
 
 # %% ../../nbs/trackers/sender.ipynb #812806db
-_SECONDS_BETWEEN_TABLES = 30
+_SECONDS_BETWEEN_TABLES, _DAY = 30, 86_400
 
 
 class Follower:
@@ -150,7 +150,7 @@ class Follower:
         self.session, self.tracker, self.scratch = session, session.tracker, scratch
         self.folder = RunFolder(session.run.path)
         self.rows = RowSender(session, self.folder)
-        self._tables_at = self._checkpoints_at = time.monotonic()
+        self._began = self._tables_at = self._checkpoints_at = time.monotonic()
 
     def catch_up(self, last: bool) -> None:
         """Send what is missing. Tables and checkpoints wait for their turn, unless this is the `last` time."""
@@ -163,9 +163,10 @@ class Follower:
             for name, mark, table in self._tables():
                 self.rows.send_table(name, table)
                 self.session.holds({name: mark})
-        if self.tracker.checkpoints and (last or now - self._checkpoints_at > 60 * self.tracker.checkpoint_minutes):
+        gap = max(60 * self.tracker.checkpoint_minutes, min((now - self._began) / 4, _DAY))
+        if self.tracker.checkpoints and (last or now - self._checkpoints_at > gap):
             self._checkpoints_at = now
-            self._send_checkpoints()
+            self._send_checkpoints(last)
         if self.session.is_open:
             self.tracker.flush()
 
@@ -189,13 +190,17 @@ class Follower:
                 row |= {role: Preview(kind, file.with_name(name)) for role, (kind, name) in media.items()}
             yield "suspects", mark, rows
 
-    def _send_checkpoints(self) -> None:
+    def _send_checkpoints(self, last: bool) -> None:
+        """Send the best and the latest. An interim copy that expires is renewed in time, and again at the end."""
+        days = 0 if last else self.tracker.expire_days
+        term = f" in term {int(time.time() / (days * _DAY / 2))}" if days else ""
         keep = Keep(**self.folder.about().get("keep", {}))
         scores = self.folder.scores(keep.monitor)
         best, newer = keep.ranked(scores)[: keep.best], False
         for at in sorted({*best, *sorted(scores)[-1:]}):
             is_best, is_latest = [at] == best[:1], at == max(scores)
-            marks = {at.name: repr(scores[at])} | ({"best": at.name} if is_best else {})
+            for_good = self.session.states.get(at.name) == repr(scores[at])
+            marks = {at.name: repr(scores[at]) + ("" if for_good else term)} | ({"best": at.name} if is_best else {})
             if not (any(self.session.lacks(name, mark) for name, mark in marks.items()) or (newer and is_latest)):
                 continue
             with tempfile.TemporaryDirectory(dir=self.scratch) as packed:
@@ -203,7 +208,8 @@ class Follower:
                     pack(self.folder, at, self.tracker.label, Path(packed))
                 except FileNotFoundError:  # pruned just now, so a better or a later one is there next time
                     continue
-                self.tracker.checkpoint(Saved(Path(packed), at.step, at.branch, keep.monitor, scores[at], is_best))
+                send = self.tracker.checkpoint if last else self.tracker.interim_checkpoint
+                send(Saved(Path(packed), at.step, at.branch, keep.monitor, scores[at], is_best))
             self.session.holds(marks)
             newer = True
 

@@ -13,8 +13,9 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import timedelta
 from itertools import takewhile
-from numbers import Integral, Real
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -115,7 +116,9 @@ class WandB(Tracker):
     checkpoints: bool = True  # type: ignore[misc]
     checkpoint_minutes: float = 5.0  # type: ignore[misc]
 
+    expire_days: float = 7.0  # type: ignore[misc]
     incidents, own_process, buffers = True, True, True
+    whole_steps, rows_per_second = 65_536, 8  # W&B advises at most 500,000 rows in a run, and 1,000 in a minute
 
     def check(self) -> None:
         super().check()
@@ -124,8 +127,9 @@ class WandB(Tracker):
             raise TrainlabError("wandb.base_url must begin with https:// or http://, as in https://wandb.example.com.")
         if not (isinstance(self.suspects, Integral) and self.suspects >= 0):
             raise TrainlabError(f"wandb.suspects={self.suspects!r} must be a number of samples, or 0 for no table.")
-        if not (isinstance(self.checkpoint_minutes, Real) and self.checkpoint_minutes >= 0):
-            raise TrainlabError(f"wandb.checkpoint_minutes={self.checkpoint_minutes!r} must be a number, 0 or more.")
+        for name in ("checkpoint_minutes", "expire_days"):
+            if not (isinstance(value := getattr(self, name), int | float) and value >= 0):
+                raise TrainlabError(f"wandb.{name}={value!r} must be a number, 0 or more.")
 
     def _set_variables(self, run: TrackedRun) -> None:
         notes, scratch = run.notes, tempfile.gettempdir()
@@ -205,9 +209,17 @@ class WandB(Tracker):
         self._run.log(_content(row), step=row.number, commit=True)
 
     def checkpoint(self, saved: Saved) -> None:
+        self._upload(saved, days=0)
+
+    def interim_checkpoint(self, saved: Saved) -> None:
+        self._upload(saved, self.expire_days)
+
+    def _upload(self, saved: Saved, days: float) -> None:
         score = saved.score if saved.score is not None and math.isfinite(saved.score) else None
         about = {"step": saved.step, "branch": saved.branch, "monitor": saved.monitor, "score": score}
         artifact = self._wandb.Artifact(f"model-{self._run.id}", "model", metadata=about)
+        if days:
+            artifact.ttl = timedelta(days=days)
         artifact.add_dir(str(saved.folder), skip_cache=True)
         self._run.log_artifact(artifact, aliases=["latest", f"step-{saved.step}", *["best"] * saved.best])
 

@@ -437,7 +437,12 @@ class Trainer:
     def _using(self, checkpoint: str | int | None) -> Iterator[None]:
         """A block in which the model has the weights to score: a checkpoint's, or else its own or their average."""
         config, components = self.config, self.components
-        with self.paused(), kept_generators(components.device), counting_steps(lambda: self.step):
+        with (
+            self.paused(),
+            kept_generators(components.device),
+            components.computing(),
+            counting_steps(lambda: self.step),
+        ):
             if checkpoint is not None:
                 with borrowed_weights(components, self._own_run().folder, checkpoint):
                     yield

@@ -5,8 +5,8 @@ __all__ = ['eval_sets', 'Components']
 
 # %% ../../nbs/trainer/build.ipynb #e532182b
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -35,9 +35,10 @@ from ..loop.batches import DistributedBatches
 from ..loop.distributed import SINGLE_PROCESS, Distributed, launched
 from ..loop.evaluation import Evaluator
 from ..loop.goals import Goal, Monitor
-from ..loop.inventory import Inventory
+from ..loop.inventory import Inventory, Survey
+from ..loop.kernels import current_device, fix_cublas_workspace, kernels, sound_recurrence
 from ..loop.plugins import Plugin, TrainState
-from ..loop.precision import LossScale, mixed
+from ..loop.precision import LossScale, mixed, unmixed
 from ..loop.reading import ReadLog
 from ..loop.recording import Recorder, SampleRecorder
 from ..loop.results import Supervised, optional_targets
@@ -107,12 +108,15 @@ class Components:
 
     def __init__(self, config: TrainerConfig, seed: int = 0) -> None:
         self.seed = seed if config.seed is None else config.seed
+        if config.deterministic:
+            fix_cublas_workspace()
         self.config, self.keys = config, Keys(config.input_keys, config.target_key, parameters_of(config.model))
         self.device, self._by_position = choose_device(config.device, config.model), _names_by_position(config)
         self.optimizers = named_optimizers(config.optimizer)
         self.loss_module = config.loss_fn if isinstance(config.loss_fn, nn.Module) else None
         self._move_to_device()
-        self.step_fn = self._mixed(config.train_step or Supervised(config.loss_fn, self.keys))
+        self._plain_step_fn = config.train_step or Supervised(config.loss_fn, self.keys)
+        self.step_fn = self._mixed(self._plain_step_fn)
         self.source = None if config.train is None else self._train_source()
         validators, self.testers = self.evaluators(config.valid, "valid"), self.evaluators(config.test, "test")
         sources = {"train": self.source} | {validator.prefix: validator.source for validator in validators}
@@ -155,6 +159,16 @@ class Components:
         if self.device.type != "cpu":
             for optimizer in self.optimizers.values():
                 optimizer.load_state_dict(optimizer.state_dict())  # which moves its state after its parameters
+
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        """A block in which the model runs as it does in training: on its own device, with the kernels asked for."""
+        config, modules = self.config, []
+        if self.device.type != "cpu":
+            roots = [config.model, config.loss_fn, config.train_step, config.valid_step, config.baseline]
+            modules = Survey(dict(enumerate(roots))).modules
+        with current_device(self.device), kernels(config.deterministic, config.benchmark), sound_recurrence(modules):
+            yield
 
     def _mixed(self, step_fn: Callable[..., Any]) -> Callable[..., Any]:
         return mixed(step_fn, self.config.precision, self.device)
@@ -219,7 +233,11 @@ class Components:
         model, windows = self.config.model, self.config.windows
         training = [Evaluator("train", self.source, self.step_fn, (), windows, self.device)] if self.source else []
         for evaluator in [*self.validators, *self.testers, *training]:
-            with kept_generators(self.device), closing(evaluator.source.stream(Cursor(), 1)) as stream:
+            with (
+                kept_generators(self.device),
+                self.computing(),
+                closing(evaluator.source.stream(Cursor(), 1)) as stream,
+            ):
                 call = first_call(model, (result for one in stream for result in evaluator.results(model, one)))
             if self.config.loss_fn is None:
                 for name in optional_targets(self.keys):
@@ -283,4 +301,5 @@ class Components:
             compiled,
             Collapse.EVERY if self.guard else 0,
             state.inventory,
+            None if config.precision == "fp32" else unmixed(self._plain_step_fn),
         )

@@ -71,6 +71,7 @@ class Control:
         with self.gate.hold():
             if not self.gate.ended:
                 self.commands.checkpointer.invalidate()
+                self.commands.batches.drop_read_ahead()
             yield
 
     def submit(self, command: Callable[[Commands], object]) -> None:
@@ -145,6 +146,7 @@ class Control:
     def _record_pause(self) -> None:
         self._set_status(Status("paused", self.state.status.reason), event="pause")
         self.commands.checkpointer.save()
+        self.commands.batches.drop_read_ahead()
         if self.state.writer:
             self.state.writer.wait()
 

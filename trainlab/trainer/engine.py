@@ -6,6 +6,7 @@ __all__ = ['Engine']
 # %% ../../nbs/trainer/engine.ipynb #46ac01b2
 import time
 import traceback
+from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
@@ -21,8 +22,8 @@ from ..loop.attempt import Attempt, LoadError, NoGuard, Rollback, StepGuard
 from ..loop.goals import Goal
 from ..loop.logs import counting_steps, logging_to
 from ..loop.outages import Outages
+from ..loop.overlap import may_read_ahead, read_ahead
 from ..loop.plugins import Status, TrainState
-from ..loop.precision import kernels
 from ..loop.reading import ReadLog
 from ..loop.step import Overflow, Phase, Step
 from ..loop.validation import Validator, record_baseline
@@ -101,6 +102,8 @@ class Engine:
                 if state.ended_epoch:
                     state.call_hook("on_epoch")
                 self.validator.preview_if_due()
+                if state.step in (state.validated_at, state.tested_at, state.previewed_at):
+                    self.batches.drop_read_ahead()
             state.seconds += time.monotonic() - started
 
             # Checkpoint and stop
@@ -109,12 +112,14 @@ class Engine:
             if state.status.live:
                 self.checkpointer.save_if_due()
             yield step
+            del step  # or its outputs would take up the device's memory throughout the next
 
     def _take_step(self) -> Step | Rollback | Literal["later"] | None:
         """Try the step until it is taken or put off, or the guard has it skipped, rolled back or raised."""
         self.state.timer.lap("loading")
         attempt, guard = Attempt(self.state, self.batches, self.train_step), self.guard
         self.components.quarantine.filter(attempt)
+        self.train_step.in_float32 = False
         scale = first_scale = self.components.scaler.scale if self.components.scaler else None
         probe = self.components.layers.probe_for(self.state)
 
@@ -140,6 +145,7 @@ class Engine:
                 scale = overflow.lower_scale
             except Exception as error:
                 attempt.failures += not isinstance(error, LoadError)
+                self.batches.drop_read_ahead()
                 decision, scale = guard.after_failure(attempt, error), first_scale
                 self.state.timer.lap("guard")
                 if decision == "raise":
@@ -162,13 +168,12 @@ class Engine:
         with self.running():
             if steps is not None:
                 self.state.record_event("advance", steps=steps)
-            for _ in self.steps(None if steps is None else self.state.step + steps):
-                pass
+            deque(self.steps(None if steps is None else self.state.step + steps), maxlen=0)
 
     @contextmanager
     def running(self) -> Iterator[None]:
         """A block in which steps can be taken. When it ends, the run is saved and closed."""
-        state, config, failure = self.state, self.components.config, None
+        state, failure = self.state, None
         self.control.gate.enter()
         with state.dist.sharing_errors():
             try:
@@ -176,8 +181,7 @@ class Engine:
                     logging_to(state.record),
                     counting_steps(lambda: state.step),
                     torch_threads(self.checkpointer.threads),
-                    kernels(config.deterministic, config.benchmark),
-                    torch.cuda.device(state.device if state.device.type == "cuda" else -1),
+                    self.components.computing(),
                 ):
                     with generators_turn:
                         self._begin()
@@ -205,6 +209,8 @@ class Engine:
         state.timer.lap(None)
         state.call_hook("on_start")
         self.checkpointer.after_start()
+        if may_read_ahead(state, self.checkpointer.declared["data"]["train"]["repeats"]):
+            self.train_step.while_computing = lambda: read_ahead(state, self.batches)
 
     def _finish(self) -> None:
         state = self.state

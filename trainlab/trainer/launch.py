@@ -24,6 +24,7 @@ from ..config import TrainerConfig, choose_device
 from ..data.names import shared_names
 from ..data.seeds import kept_generators
 from ..data.sources import caveat
+from ..data.spawning import refuse_while_spawning
 from ..data.traces import without_trace
 from ..errors import TrainlabError, TrainlabWarning, format_names
 from ..loop.batches import check_sets
@@ -195,6 +196,7 @@ def open_engine(
     keep its weights. Lines for which `announce` is false only go to the log. Without `to_goal` the engine is to
     take a number of steps, whatever the goal says.
     """
+    refuse_while_spawning()
     news, dist = _stop_rivals(config), join()
     with kept_generators(choose_device(config.device, config.model)), dist.sharing_errors():
         components = Components(config, dist.run_on_main("the seed", lambda: choose_seed(config, seed)))

@@ -87,7 +87,7 @@ def replay_step(
     state = components.state()
     with kept_generators(components.device), state.inventory.preserved(state.inventory.all_weights):
         state.inventory.open()
-        with state.inventory.borrowing({**(rest or {}), "model": weights}):
+        with state.inventory.borrowing({**(rest or {}), "model": weights}), components.computing():
             return replay(
                 components.train_step(state), step, batches, to_device(carries, components.device), phase, trace=True
             )

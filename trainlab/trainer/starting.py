@@ -82,7 +82,7 @@ def materialise(components: Components) -> None:
         evaluator = Evaluator(
             "train", components.source, components.step_fn, (), components.config.windows, components.device
         )
-        with evaluating(model), closing(components.source.stream(Cursor(), 1)) as stream:
+        with components.computing(), evaluating(model), closing(components.source.stream(Cursor(), 1)) as stream:
             next(evaluator.results(model, next(stream)), None)
 
 
@@ -116,7 +116,11 @@ def about_padding(components: Components, source: Source, step_fn: Callable[...,
         return None
     if source.collate_fn is pad_collate and is_stock(config.loss_fn) and not (config.train_step or config.valid_step):
         return None
-    with kept_generators(device), evaluating(config.model, config.loss_fn, config.train_step, undo_all=True):
+    with (
+        kept_generators(device),
+        components.computing(),
+        evaluating(config.model, config.loss_fn, config.train_step, undo_all=True),
+    ):
         return counts_padding(source, lambda data: step_fn(config.model, to_device(data, device)))
 
 
@@ -127,7 +131,7 @@ def rehearse(components: Components, goal: Goal) -> None:
     for validator in components.validators:
         with warnings.catch_warnings(), preserved(components.config.model, components.config.loss_fn, weights=True):
             warnings.filterwarnings("ignore", module="torchmetrics")  # about the classes that one batch lacks
-            with without_trace(validator.source.collate_fn, strict=False):
+            with without_trace(validator.source.collate_fn, strict=False), components.computing():
                 validator.score(components.config.model, scores, batches=1)
     _check_cycles(components, goal)
     steering = {"patience": components.monitor.name or "valid/loss"} if goal.patience else {}

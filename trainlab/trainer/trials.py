@@ -55,7 +55,7 @@ class _TrialGuard(NoGuard):
 @contextmanager
 def _trial(components: Components, initialised: bool) -> Iterator[Iterator[Step]]:
     """A block with the steps of a new run, after which everything is as it was."""
-    with kept_generators(components.device):
+    with kept_generators(components.device), components.computing():
         materialise(components)
         components = copy.copy(components)
         components.scaler, guard = copy.copy(components.scaler), _TrialGuard() if components.guard else None

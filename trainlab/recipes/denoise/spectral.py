@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ... import TrainlabError
+from ...utils import full_precision
 
 # %% ../../../nbs/recipes/denoise/spectral.ipynb #74397f17
 def _fft_serves(values: Tensor) -> bool:
@@ -140,13 +141,15 @@ class SpectralDenoiser(nn.Module):
 
     def forward(self, noisy: Tensor) -> Tensor:
         """The denoised clips, aligned with `noisy` and at its level."""
-        real, imaginary = self.fourier(noisy)
-        features = self._grouped(_features((real * real + imaginary * imaginary) @ self.to_bands))
+        with full_precision(noisy.device):  # the power of a quiet band is far below the range of fp16
+            real, imaginary = self.fourier(noisy)
+            features = self._grouped(_features((real * real + imaginary * imaginary) @ self.to_bands))
         local = (self.encoder(features) + self.position).relu()
         context = self.scatter(self.lstm(self.gather(local.flatten(2)))[0]).reshape_as(local)
         shares = (self.decoder(local + context) + self.shortcut(features)).flatten(2).sigmoid()
-        gains = (self.floor + (1 - self.floor) * shares) @ self.to_bins
-        return self.fourier.inverse(real * gains, imaginary * gains)[:, : noisy.shape[1]]
+        with full_precision(noisy.device):
+            gains = (self.floor + (1 - self.floor) * shares.to(real.dtype)) @ self.to_bins
+            return self.fourier.inverse(real * gains, imaginary * gains)[:, : noisy.shape[1]]
 
     def _grouped(self, features: Tensor) -> Tensor:
         """The features of each group's bands and of half of each neighbour's: (batch, frames, groups, features)."""

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ... import TrainlabError
+from ...utils import ctc_losses
 
 # %% ../../../nbs/recipes/ocr/charset.ipynb #9fc49c10
 class Charset:
@@ -48,9 +49,7 @@ class Charset:
         if self.whole_word:
             return functional.nll_loss(output, classes, reduction="none")
         frames, lengths = torch.full((len(labels),), output.shape[1]), torch.tensor([len(label) for label in labels])
-        by_frame = output.transpose(0, 1).to("cpu" if output.device.type == "mps" else output.device)  # MPS has no CTC
-        each = functional.ctc_loss(by_frame, classes.to(by_frame.device), frames, lengths, reduction="none")
-        return each.to(output.device)
+        return ctc_losses(output.transpose(0, 1), classes, frames, lengths)
 
     def loss(self, output: Tensor, labels: Sequence[str]) -> Tensor:
         """Each sample's CTC loss per character, or its cross-entropy in whole-word mode."""
