@@ -100,7 +100,7 @@ def test_a_folder_and_a_glob_are_listed(local, server):
 
 @pytest.mark.parametrize("kind", [tl.Shards, tl.ShardStream])
 def test_an_outage_of_the_server_blames_no_sample(local, tmp_path, kind, monkeypatch):
-    monkeypatch.setattr("tenacity.nap.time.sleep", lambda seconds, sleep=threading.Event().wait: sleep(seconds / 20))
+    monkeypatch.setattr("tenacity.nap.time.sleep", lambda seconds: threading.Event().wait(seconds / 20))
     refusals = []
 
     class Outage(tl.Plugin):

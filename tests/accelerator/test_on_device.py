@@ -153,7 +153,7 @@ def test_ctc_is_deterministic(tmp_path):
         def forward(self, inputs):
             return super().forward(inputs).log_softmax(2).transpose(0, 1)
 
-    data = TensorDataset(torch.randn(8, 6, 4), torch.randint(1, 5, (8, 2)))
+    data = [(torch.randn(6, 4), (torch.randint(1, 5, (2,)), 2)) for _ in range(8)]
     assert trainer(tmp_path, Reader(4, 5), data, nn.CTCLoss(), deterministic=True).fit(steps=2).incidents().empty
 
 
@@ -170,7 +170,7 @@ def test_a_diagnosis_needs_no_more_of_the_device_than_a_step(tmp_path, meter, fa
         meter.peak = 0
 
     options = {"batch_size": 64, "precision": precision, "plugins": [At(step, note_peak) for step in (17, 20, 24)]}
-    run = trainer(tmp_path, model, TensorDataset(inputs, targets), **options).fit(steps=24)
+    run = trainer(tmp_path, model, TensorDataset(inputs, targets), layers_every=None, **options).fit(steps=24)
     assert run.incident(1).samples == [str(64 * 21)]
     assert peaks[2] <= 1.01 * peaks[1]  # a few numbers for each sample
 

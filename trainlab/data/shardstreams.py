@@ -11,7 +11,6 @@ import random
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
-from pathlib import Path
 from typing import Any
 
 import torch

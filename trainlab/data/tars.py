@@ -192,7 +192,7 @@ def _infos(file: IO[bytes]) -> Iterator[tarfile.TarInfo]:
 def members(
     path: Shard, wanted: Callable[[str, int], bool] = lambda field, size: False, within: int | None = None
 ) -> Generator[Member]:
-    """The members of a shard in order, with the content of those that are `wanted`; or those `within` its first bytes."""
+    """The members of a shard, or of its first `within` bytes, with the content of those that are `wanted`."""
     last = None
     try:
         with ExitStack() as stack:

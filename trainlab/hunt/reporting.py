@@ -18,6 +18,7 @@ from ..errors import TrainlabError, format_names
 from .diagnosis import DATA, MODEL, NOT_REPRODUCIBLE, PRECISION, UNKNOWN, Diagnosis
 from .incidents import write_incident
 from ..loop.attempt import Attempt
+from ..loop.placement import note_on_host
 from ..loop.plugins import TrainState
 from ..store.secrets import scrubbed
 from ..store.state import to_checkpoint
@@ -118,9 +119,12 @@ def _to_store(
     for state in (kept | {"weights": rest.pop("model"), "rest": rest}, kept):
         if batches and (size := _size(state) + 2000) <= room:
             try:
-                return to_checkpoint(state), size
+                frozen = to_checkpoint(state)
             except (TrainlabError, MemoryError, RuntimeError):  # a batch of the user's own class, or no room for copies
                 break
+            if training.device.type != "cpu":
+                note_on_host(frozen["carries"])
+            return frozen, size
     return None, 0
 
 

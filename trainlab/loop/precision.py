@@ -13,6 +13,8 @@ import torch
 from torch import nn
 
 from ..errors import unknown_name
+from .holders import storage_of
+from .placement import set_aside, taken_back
 from .plugins import Plugin, TrainState
 from .results import Result, Supervised, as_result
 from .step import Step
@@ -65,11 +67,16 @@ def full_precision(device: torch.device) -> AbstractContextManager[Any]:
 def unmixed(step_fn: Callable[..., Any]) -> Callable[..., Any]:
     """A step function that computes in float32, in a run whose other steps do not."""
 
-    def sparing(function: Callable[..., Any], /, *args: Any) -> Any:
-        with torch.autograd.graph.save_on_cpu():
-            return function(*args)
-
     def step(model: nn.Module, batch: Any, *carries: dict[str, Any]) -> Any:
+        weights = {storage_of(parameter) for parameter in model.parameters()}
+
+        def pack(saved: torch.Tensor) -> Any:
+            return saved.detach() if storage_of(saved) in weights else set_aside(saved.detach())
+
+        def sparing(function: Callable[..., Any], /, *args: Any) -> Any:
+            with torch.autograd.graph.saved_tensors_hooks(pack, taken_back):
+                return function(*args)
+
         for carry in carries:
             carry.update(_widened(carry))
         given = sparing(step_fn, model, batch, *carries)

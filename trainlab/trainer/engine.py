@@ -12,8 +12,6 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Literal
 
-import torch
-
 from ..data.loading import torch_threads
 from ..data.seeds import generators_turn
 from ..data.shares import Share

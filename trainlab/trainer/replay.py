@@ -16,9 +16,9 @@ from ..data.order import Cursor, generators_of
 from ..data.seeds import kept_generators
 from ..data.shares import Share
 from ..data.streams import Stream
-from ..data.structure import to_device
 from ..errors import TrainlabError, unknown_name
 from ..hunt.replay import Outcome, replay
+from ..loop.placement import placed
 from ..run import Run
 from ..store import queries
 from ..store.checkpoints import read_checkpoint
@@ -89,5 +89,5 @@ def replay_step(
         state.inventory.open()
         with state.inventory.borrowing({**(rest or {}), "model": weights}), components.computing():
             return replay(
-                components.train_step(state), step, batches, to_device(carries, components.device), phase, trace=True
+                components.train_step(state), step, batches, placed(carries, components.device), phase, trace=True
             )

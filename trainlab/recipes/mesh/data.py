@@ -6,6 +6,7 @@ __all__ = ['DATA_OPTIONS', 'FREQUENCIES', 'held_out_stretches', 'points', 'Coeff
 # %% ../../../nbs/recipes/mesh/data.ipynb #153d11bf
 import contextlib
 import itertools
+import os
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -206,7 +207,10 @@ class MeshData:
         most = min(basis.shape[1], _usual_rows(train, 0), _usual_rows(valid, 0))
         if not 1 <= (frequencies := min(FREQUENCIES, most) if frequencies is None else frequencies) <= most:
             raise TrainlabError(f"data.frequencies must be from 1 to the {most:,} of {self.path}, not {frequencies}.")
-        space, stat = Space(np.array(basis[:, :frequencies], np.float32, order="C"), faces), train.paths[0].stat()
+        space, stat = (
+            Space(np.array(basis[:, :frequencies], np.float32, order="C"), faces),
+            os.stat(str(train.paths[0])),
+        )
         self.train, self.valid = Coefficients(train, space, metres), Coefficients(valid, space, metres)
         self._key = content_key(str(self.path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, metres, frequencies)
         self.folder, infos, doubts = self.path, read_infos(self.path), []
