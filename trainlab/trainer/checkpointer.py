@@ -272,6 +272,11 @@ class Checkpointer:
         return _Start(saved, declared, threads, damaged, changed, finished)
 
     @property
+    def data_repeats(self) -> bool:
+        """Whether the training set is known to give the same sample twice under one seed."""
+        return bool(self.declared) and self.declared["data"]["train"]["repeats"]
+
+    @property
     def keeps_goal(self) -> bool:
         """Whether the run was opened with no goal, as for a command, and so keeps the one that it has."""
         return not self.to_goal and self.goal == Goal()

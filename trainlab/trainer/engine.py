@@ -207,7 +207,7 @@ class Engine:
         state.timer.lap(None)
         state.call_hook("on_start")
         self.checkpointer.after_start()
-        if may_read_ahead(state, self.checkpointer.declared["data"]["train"]["repeats"]):
+        if may_read_ahead(state, self.checkpointer.data_repeats):
             self.train_step.while_computing = lambda: read_ahead(state, self.batches)
 
     def _finish(self) -> None:

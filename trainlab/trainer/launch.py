@@ -137,8 +137,7 @@ def closing_line(engine: Engine, run: Run) -> str:
 
 def _warn_of_surprises(engine: Engine) -> None:
     components, config = engine.components, engine.components.config
-    repeats = engine.checkpointer.declared["data"]["train"]["repeats"]
-    notes = [caveat(engine.components.config.train, engine.batches.source, repeats)]
+    notes = [caveat(engine.components.config.train, engine.batches.source, engine.checkpointer.data_repeats)]
     for name in engine.state.inventory.modes.kept_in_eval[:1]:
         notes.append(f"{name} is in eval mode, and trains without dropout. If that is not meant, call model.train().")
     given = config.scheduler if isinstance(config.scheduler, list | tuple) else [config.scheduler]
