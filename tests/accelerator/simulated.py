@@ -138,12 +138,14 @@ def require_one_device(name, tensors):
         raise RuntimeError(f"Expected all tensors to be on the same device, but {name} found sim:0 and cpu.")
 
 
-def waits(name, args, tensors):
+def waits(name, args):
     if name == "copy_":
         return not is_sim(args[0])
     if name in INDEXING:
         return any(is_sim(index) and index.dtype == torch.bool for index in args[1])
-    return name in READS or (name in CTC and any(is_sim(one) and one.ndim == 1 for one in tensors[-2:]))
+    if name in CTC:  # whose lengths are needed on the host
+        return any(map(is_sim, args[2:4] if name == "_ctc_loss" else args[3:5]))
+    return name in READS
 
 
 def kernel(operator, name, *args, **kwargs):
@@ -151,7 +153,7 @@ def kernel(operator, name, *args, **kwargs):
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
     if any(map(is_sim, tensors)):
         require_one_device(name, tensors)
-        if waits(name, args, tensors):
+        if waits(name, args):
             meter.note_wait()
     if name == "_ctc_loss_backward" and torch.are_deterministic_algorithms_enabled():
         raise RuntimeError("ctc_loss_backward_gpu does not have a deterministic implementation.")

@@ -194,7 +194,7 @@ class RemoteShard:
                 return file.read(size)
 
         def part(system: Any, path: str) -> bytes:
-            data = system.cat_file(path, offset, offset + size)
+            data = system.cat_file(path, start=offset, end=offset + size)
             self._require_unchanged(system, path)
             if len(data) > size:
                 raise TrainlabError(

@@ -151,7 +151,8 @@ class GuardPlugin(Plugin):
 
     def review(self, attempt: Attempt) -> None:
         """Diagnose the spikes that were only to be recorded or clipped, now that their step has been taken."""
-        for phase, sign, policy, as_it_was in attempt.to_review:
+        while attempt.to_review:  # emptied, since it refers to its attempt and would keep the step's outputs alive
+            phase, sign, policy, as_it_was = attempt.to_review.pop(0)
             with as_it_was():
                 if finding := self._look_into(attempt, phase, sign):
                     self._respond(attempt, finding, policy)
