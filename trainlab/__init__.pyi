@@ -4,6 +4,7 @@ from . import metrics as metrics
 from . import options as options
 from . import utils as utils
 from .config import EvalSet as EvalSet
+from .data.manifest import Manifest as Manifest
 from .data.mixing import MixedAudio as MixedAudio
 from .data.padding import lengths_of as lengths_of
 from .data.padding import mask_of as mask_of
@@ -29,6 +30,7 @@ from .loop.logs import current_step as current_step
 from .loop.logs import log as log
 from .loop.losses import Loss as Loss
 from .loop.losses import per_sample as per_sample
+from .loop.own_loss import own_loss as own_loss
 from .loop.plugins import Plugin as Plugin
 from .loop.plugins import TrainState as TrainState
 from .loop.results import Result as Result
@@ -42,6 +44,7 @@ from .loop.triggers import steps as steps
 from .metrics.meshes import mesh_media as mesh_media
 from .metrics.previews import audio_media as audio_media
 from .metrics.scorers import ScoreTraining as ScoreTraining
+from .metrics.text import text_media as text_media
 from .recipe_kit.base import Recipe as Recipe
 from .recipe_kit.registry import recipe as recipe
 from .recipes.samplernn.generation import generate as generate

@@ -186,7 +186,9 @@ _every: dict[str, Any] = {"check": _triggers, "record": _in_words}
 class TrainerConfig:
     """Everything that a `Trainer` is made from."""
 
-    model: nn.Module = _training(MISSING, "The model, which is trained in place.", _COMPARED, check=_model)
+    model: nn.Module = _training(
+        MISSING, "The model, which is trained in place. It may be a LightningModule.", _COMPARED, check=_model
+    )
     loss_fn: Callable[..., Any] | None = _training(
         None, "A function of (output, target). Without it the model returns its own loss.", _COMPARED, check=_loss
     )
@@ -198,6 +200,7 @@ class TrainerConfig:
     train: Any = _data(None, "The training data: a Dataset, a DataLoader or a stream.", _REFUSED)
     valid: Any = _data(None, "The validation data: a dataset, an EvalSet, or a dict of them by name.", _REFUSED)
     test: Any = _data(None, "The test data, in the same forms as valid.", _UNRECORDED)
+    datamodule: Any = _data(None, "A LightningDataModule, which gives a LightningModule its data.", _UNRECORDED)
     batch_size: int = _data(
         32, "The samples in a batch, over all ranks.", check=_whole(1), recipes=True, same_on_ranks=True
     )

@@ -201,6 +201,33 @@ class Run:
             options = self.trainer.export_options() | options
         return export_checkpoint(self.folder, model, out, checkpoint, **options)
 
+    def save_pretrained(
+        self,
+        folder: str | os.PathLike[str],
+        checkpoint: str | int = "best",
+        merged: bool = False,
+        processor: Any = None,
+    ) -> Path:
+        """Write a checkpoint to `folder` as `from_pretrained` loads it: a `peft` model's adapter, unless `merged`.
+
+        The `processor` or tokenizer is saved beside it. By default it is the collate function's, or the base model's.
+        """
+        from trainlab.deploy.pretrained import find_processor, write_pretrained
+
+        model = self.model(checkpoint)
+        if processor is None and self.folder.about().get("recipe"):
+            processor = self.recipe().processor_of(self)
+        if processor is None:
+            config = self.trainer and self.trainer.config
+            processor = find_processor(model, config and getattr(config.train, "collate_fn", config.collate_fn))
+        return write_pretrained(model, processor, folder, merged)
+
+    def save_safetensors(self, path: str | os.PathLike[str], checkpoint: str | int = "best") -> Path:
+        """Write a checkpoint's weights to the file `path`, which ends in .safetensors."""
+        from trainlab.deploy.pretrained import write_safetensors
+
+        return write_safetensors(self.weights(checkpoint), path)
+
     def datasets(self) -> dict[str, Any]:
         """The datasets by role: "train", "valid" or "valid/<name>", and "test"."""
         return self.own_trainer().datasets()

@@ -39,18 +39,20 @@ def _deliver(answer: Any, table: Any, csv: Path | None, exclusions: Path | None,
 
 @app.command()
 def audit(
-    folder: Annotated[Path, typer.Argument(metavar="DIR")],
+    folder: Annotated[Path, typer.Argument(metavar="DIR_OR_MANIFEST")],
     target: Annotated[Path | None, typer.Option(metavar="DIR", help="The clean side, to check pairs.")] = None,
     as_json: AsJson = False,
     csv: _Csv = None,
     exclusions: _List = None,
     overwrite: _Overwrite = False,
+    encoding: Annotated[str, typer.Option(metavar="NAME", help="The encoding of a manifest.")] = "utf-8",
 ) -> None:
-    """Check a folder of recordings, or a pair of folders, with no model."""
+    """Check a folder of recordings, a pair of folders or a manifest, with no model."""
     from trainlab.hunt.audit import audit
 
     with answering(as_json) as answer:
-        _deliver(answer, audit(folder, target, progress=sys.stderr.isatty()), csv, exclusions, overwrite)
+        table = audit(folder, target, progress=sys.stderr.isatty(), encoding=encoding)
+        _deliver(answer, table, csv, exclusions, overwrite)
 
 
 @app.command()

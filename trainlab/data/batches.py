@@ -16,6 +16,7 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import ConcatDataset, Subset, default_collate
 
+from .hub import column_name
 from .order import Request
 from .padding import padding_of
 from trainlab.data.structure import (
@@ -140,16 +141,16 @@ class Loaded:
         return found | {failure.index: failure.name for failure in self.failures}
 
 # %% ../../nbs/data/batches.ipynb #324dfb3d
-def own_name(dataset: Any, index: int) -> str | None:
-    """The name that `dataset` gives a sample without loading it, if it gives any."""
+def own_name(dataset: Any, index: int, columns: bool = False) -> str | None:
+    """The name that `dataset` gives a sample without loading it, if it gives any. Its table's `columns` may count."""
     if hasattr(dataset, "sample_id"):
         return str(dataset.sample_id(index))
     if isinstance(dataset, Subset):
-        return own_name(dataset.dataset, int(dataset.indices[index]))
+        return own_name(dataset.dataset, int(dataset.indices[index]), columns)
     if isinstance(dataset, ConcatDataset):
         part = int(np.searchsorted(dataset.cumulative_sizes, index, side="right"))
         return own_name(dataset.datasets[part], index - (dataset.cumulative_sizes[part - 1] if part else 0))
-    return None
+    return column_name(dataset, index) if columns else None
 
 
 def sample_name(dataset: Any, index: int, item: Any = None, number: int | None = None) -> str:

@@ -20,7 +20,9 @@ from ..torch_internals import uncompiled
 
 # %% ../../nbs/data/inputs.ipynb #e7185627
 def parameters_of(function: Any) -> dict[str, inspect.Parameter]:
-    """The named parameters of a function, or of a module's `forward`."""
+    """The named parameters of a function, or of a module's `forward`. A `peft` model passes its own on to its base."""
+    if hasattr(function, "peft_config") and hasattr(function, "get_base_model"):
+        function = function.get_base_model()
     try:
         signature = inspect.signature(uncompiled(function).forward if isinstance(function, nn.Module) else function)
     except (TypeError, ValueError):  # none, or one of TorchScript's

@@ -55,7 +55,7 @@ def composed(name: str) -> str:
 
 
 class Naming:
-    """The names of a dataset's samples. `by_position`, those of a subset go by their places in that."""
+    """The names of a dataset's samples. `by_position`, those of a subset or a table go by their places in that."""
 
     def __init__(self, dataset: Any, by_position: bool = False) -> None:
         self.dataset, self.by_position = dataset, by_position
@@ -63,11 +63,13 @@ class Naming:
 
     def name(self, index: int, item: Any = None) -> str:
         """The name of the sample at `index`, which loaded as `item`."""
+        if (own := own_name(self.dataset, index, columns=not self.by_position)) is not None:
+            return own
         return sample_name(self.dataset, index, item, None if self.numbers is None else self.numbers[index])
 
     def find(self, name: str, likely: Iterable[int], load: Callable[[int], Any]) -> int | None:
         """The index of the sample called `name`. One that is named by its item is found only among the `likely`."""
-        name, size, unnamed = composed(name), len(self.dataset), own_name(self.dataset, 0) is None
+        name, size, unnamed = composed(name), len(self.dataset), own_name(self.dataset, 0, not self.by_position) is None
         for index in (index for index in likely if 0 <= index < size):
             with suppress(Exception):  # it no longer loads
                 if composed(self.name(index, load(index) if unnamed and not name.isdecimal() else None)) == name:

@@ -5,14 +5,19 @@ __all__ = ['audit']
 
 # %% ../../nbs/hunt/audit.ipynb #59905320
 import os
+import warnings
 from pathlib import Path
 
 import pandas as pd
 
 from ..audio.files import find_audio, pair_folders
-from ..errors import format_names
-from .audio_checks import examine_files, weigh_signals
+from ..audio.io import AudioError
+from ..data.listings import is_audio
+from ..data.manifest import Entry, Manifest
+from ..errors import TrainlabWarning, format_names
+from .audio_checks import Examined, examine, examine_files, weigh_signals
 from .findings import CERTAIN, Findings, worst_first
+from .transcripts import weigh_transcripts
 
 # %% ../../nbs/hunt/audit.ipynb #b9c5bf2c
 def _samples(
@@ -32,13 +37,50 @@ def _samples(
     return [(name, folder / name, target / partner) for name, partner in pairing.pairs], list(singles.values())
 
 
+def _is_manifest(path: Path) -> bool:
+    return (path.is_file() and not is_audio(path.name)) or (path / "wav.scp").is_file()
+
+
+def _examined_segment(entry: Entry) -> Examined | str:
+    try:
+        samples, rate = entry.read()
+    except AudioError as error:
+        return error.cause
+    return examine([samples], rate)
+
+
+def _audit_manifest(path: Path, encoding: str, progress: bool) -> pd.DataFrame:
+    with warnings.catch_warnings(action="ignore", category=TrainlabWarning):  # its rows are about to be listed
+        manifest = Manifest(path, encoding=encoding)
+    entries, names, findings = manifest.entries, [*manifest.names, *manifest.left_out], Findings()
+    whole = iter(examine_files([[entry.file] for entry in entries if entry.is_whole], progress))
+    results = [next(whole) if entry.is_whole else _examined_segment(entry) for entry in entries]
+    examined = {row: one for row, one in enumerate(results) if isinstance(one, Examined)}
+    weigh_signals(findings, list(examined), list(examined.values()), [names[row] for row in examined])
+    seconds = [examined[row].sides[0].seconds if row in examined else 0.0 for row in range(len(names))]
+    weigh_transcripts(findings, range(len(entries)), [(entry.text, seconds[row]) for row, entry in enumerate(entries)])
+    faults = [*(one if isinstance(one, str) else "" for one in results), *manifest.left_out.values()]
+    findings.add(range(len(names)), [CERTAIN * bool(fault) for fault in faults], faults.__getitem__)
+    repeats = [manifest.repeated.get(name, "") for name in names]
+    findings.add(range(len(names)), [*map(bool, repeats)], repeats.__getitem__)
+    return worst_first(findings.table(names).assign(seconds=seconds))
+
+
 def audit(
-    folder: str | os.PathLike[str], target: str | os.PathLike[str] | None = None, *, progress: bool = True
+    folder: str | os.PathLike[str],
+    target: str | os.PathLike[str] | None = None,
+    *,
+    progress: bool = True,
+    encoding: str = "utf-8",
 ) -> pd.DataFrame:
     """Check the audio files in and below `folder`, or the pairs that they form with those in `target`.
 
+    `folder` may be a manifest in some `encoding` instead, and its transcripts are then checked too.
+
     The table has a row for each sample, worst first: sample, score, flagged, reasons, and the seconds that decode.
     """
+    if target is None and _is_manifest(path := Path(folder).expanduser()):
+        return _audit_manifest(path, encoding, progress)
     pairs, singles = _samples(Path(folder).expanduser(), None if target is None else Path(target).expanduser())
     names = [sample[0] for sample in (*pairs, *singles)]
     examined = examine_files([pair[1:] for pair in pairs] + [single[1:2] for single in singles], progress)

@@ -44,6 +44,11 @@ class Findings:
 
     def __init__(self) -> None:
         self._found: list[tuple[np.ndarray, np.ndarray, Callable[[int], str]]] = []
+        self._remarks: dict[int, list[str]] = {}
+
+    def remark(self, row: int, words: str) -> None:
+        """Words that come first among a sample's reasons if it has any, however weak their own evidence."""
+        self._remarks.setdefault(row, []).append(words)
 
     def add(self, rows: Any, strengths: Any, words: str | Callable[[int], str]) -> None:
         """One kind of evidence, with a strength for each of `rows`. `words` is given a position in `rows`."""
@@ -79,7 +84,8 @@ class Findings:
                 told.setdefault(int(rows[at]), []).append((-strengths[at], words(at)))
         reasons = _empty_lists(len(names))
         for row, found in told.items():
-            reasons[row] = list(dict.fromkeys(text for _, text in sorted(found)))[:_MOST_REASONS]
+            texts = [*self._remarks.get(row, ()), *(text for _, text in sorted(found))]
+            reasons[row] = list(dict.fromkeys(texts))[:_MOST_REASONS]
         columns = {"score": np.where(flagged, score, np.tanh(score)), "flagged": flagged}
         return pd.DataFrame(
             {"sample": pd.Series(names, dtype=object), **columns, "reasons": pd.Series(reasons, dtype=object)}

@@ -24,6 +24,7 @@ from ..data.structure import map_leaves
 from .audio_checks import Examined, examine, examine_files, weigh_signals
 from .dynamics import Traits
 from .findings import CERTAIN, Findings, unusual
+from .transcripts import weigh_transcripts
 
 # %% ../../nbs/hunt/inspection.ipynb #2a9ebebe
 def owner_of(dataset: Any, index: int, method: str) -> tuple[Any, int] | None:
@@ -128,6 +129,7 @@ class Inspection:
     waves: dict[int, Examined] = field(default_factory=dict)
     arrays: dict[int, list[float]] = field(default_factory=dict)
     non_finite: dict[int, str] = field(default_factory=dict)
+    transcripts: dict[int, tuple[str | None, float]] = field(default_factory=dict)
     labelled: int = 0  # how many items have a few whole numbers as their target
 
     def look(self, dataset: Any, indexes: Sequence[int], progress: bool = False) -> None:
@@ -151,8 +153,10 @@ class Inspection:
         if owner := owner_of(dataset, index, "sample_faults"):
             said = owner[0].sample_faults(owner[1]) or ()
             self.faults += [(index, str(words)) for words in ([said] if isinstance(said, str) else said)]
-        if owner := owner_of(dataset, index, "audio_files"):
-            paths[index] = tuple(owner[0].audio_files(owner[1]))
+        if owner := owner_of(dataset, index, "transcript"):
+            self.transcripts[index] = owner[0].transcript(owner[1])
+        if (owner := owner_of(dataset, index, "audio_files")) and (files := tuple(owner[0].audio_files(owner[1]))):
+            paths[index] = files
         else:
             self._load(dataset, index)
 
@@ -205,6 +209,7 @@ class Inspection:
     def weigh(self, findings: Findings, rows: np.ndarray, names: Sequence[str]) -> None:
         """Add the evidence to `findings`, in which the dataset's samples have `rows` and `names`."""
         findings.add(rows[[index for index, _ in self.faults]], CERTAIN, lambda at: self.faults[at][1])
+        weigh_transcripts(findings, rows[list(self.transcripts)].tolist(), list(self.transcripts.values()))
         for kind, scaled in ((self.files, False), (self.waves, True)):
             for sides in (1, 2):
                 own = {names[index]: index for index, sample in kind.items() if len(sample.sides) == sides}

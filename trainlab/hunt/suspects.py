@@ -24,6 +24,7 @@ from .recordings import recordings_of
 from ..loop.scores import AWAY, Scores
 from ..store import queries
 from ..store.folder import RunFolder
+from ..store.remarks import Remark, read_remarks
 from ..store.samples import RECORD, identify, read_records
 
 # %% ../../nbs/hunt/suspects.ipynb #e00562c0
@@ -39,6 +40,7 @@ class _Set:
     names: list[str] = field(default_factory=list)
     codes: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # of each record, among `indexes`
     faults: list[tuple[str, float, str]] = field(default_factory=list)  # name, strength, words
+    remarks: list[Remark] = field(default_factory=list)
     dataset: Any = None
     by_position: bool = False  # how the samples of a subset are named
     evidence: Evidence | None = None  # kept from before, until the dataset has been inspected
@@ -94,6 +96,14 @@ def _inspect(one: _Set, level: np.ndarray, options: Mapping[str, Any], progress:
     return names
 
 
+def _weigh_remarks(findings: Findings, remarks: Sequence[Remark], names: np.ndarray) -> None:
+    rows = pd.Index(names).get_indexer(pd.Index([one.sample for one in remarks])).tolist() if remarks else []
+    known = [(row, one) for row, one in zip(rows, remarks, strict=True) if row >= 0]
+    findings.add([row for row, _ in known], [one.strength for _, one in known], lambda at: known[at][1].reason)
+    for row, one in known:
+        findings.remark(row, one.reason)
+
+
 def _ranked_set(one: _Set, options: Mapping[str, Any], checks: bool, progress: bool) -> pd.DataFrame:
     steps, values = (np.ascontiguousarray(one.records[name]) for name in ("step", "value"))
     dynamics = summarise(steps, one.codes, values, len(one.names))
@@ -109,6 +119,7 @@ def _ranked_set(one: _Set, options: Mapping[str, Any], checks: bool, progress: b
         evidence.add_to(findings, inspected)
     weigh_dynamics(findings, dynamics, evidence.traits_among(inspected, len(names)))
     findings.add(faulty, [strength for _, strength, _ in one.faults], lambda at: one.faults[at][2])
+    _weigh_remarks(findings, one.remarks, names)
     table = findings.table(names.tolist(), _SHOWN).assign(
         mean_loss=dynamics.mean_loss, variability=dynamics.variability
     )
@@ -226,6 +237,8 @@ def rank_suspects(
         one.by_position, one.evidence = folder.names_by_position, kept_evidence(folder, role)
         one.faults = _loss_faults(one, problems.get(role, ()), queries.incomplete_steps(history, line))
     sets["train"].faults += _incident_faults(folder)
+    for remark in read_remarks(folder):
+        sets.setdefault(remark.set, _Set()).remarks.append(remark)
     if not len(sets["train"].records) and history.value("train/loss", line) is not None:
         warnings.warn(
             "The run has no loss for each sample, as when its loss is one number for a whole batch, so only "

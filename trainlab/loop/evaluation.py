@@ -6,7 +6,7 @@ __all__ = ['Windows', 'cut', 'Scorer', 'pieces', 'Evaluator']
 # %% ../../nbs/loop/evaluation.ipynb #bac0fdf2
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import islice, zip_longest
 from typing import Any, Protocol
@@ -127,6 +127,7 @@ class Evaluator:
     undo_all: bool = False  # whether the step function is the one that trains
     optimizers: Mapping[str, Optimizer] = field(default_factory=dict)  # after which a step's phases are named
     retry: Callable[[str, Source, Loaded], Loaded] | None = None  # given the prefix, for a batch with failures
+    around: Callable[[nn.Module, str], AbstractContextManager[Any]] | None = None  # a block for the whole set
 
     def results(self, model: Any, loaded: Loaded) -> Iterator[tuple[Batch, Result]]:
         """What the step function gives for one batch, a window at a time. The caller sets the model's mode."""
@@ -179,6 +180,7 @@ class Evaluator:
         with (
             evaluating(model, *self.roots, undo_all=self.undo_all),
             logged,
+            self.around(model, self.prefix) if self.around else nullcontext(),
             closing(self.source.stream(Cursor(), 1, share)) as stream,
         ):
             for loaded in islice(stream, batches):

@@ -142,6 +142,14 @@ def _learned_by(loss: nn.Module | None, **options: Any) -> dict[str, Any]:
     return {key: value for key, value in loss.state_dict(**options).items() if key.rpartition(".")[0] not in stock}
 
 
+def _is_frozen(value: Any) -> bool:
+    return (
+        isinstance(value, nn.Parameter)
+        and bool(storage_of(value))
+        and not (value.requires_grad or self_updating([value]))
+    )
+
+
 def _load_weights(module: nn.Module, weights: Mapping[str, Any], strict: bool = True) -> None:
     """`load_state_dict`, for buffers that have grown or been filled in since the module was built, too."""
     for path, inner in module.named_modules():
@@ -378,13 +386,19 @@ class Inventory:
             "steppers": {name: one.state_dict() for name, one in self._whole.steppers.items()},
         }
 
+    def frozen(self) -> dict[str, dict[str, Tensor]]:
+        """The parameters of the model and of the loss that neither take gradients nor update themselves."""
+        found = {"model": self.model.state_dict(keep_vars=True), "loss": _learned_by(self.loss_module, keep_vars=True)}
+        return {part: {name: one for name, one in own.items() if _is_frozen(one)} for part, own in found.items()}
+
     def state_dict(self) -> dict[str, Any]:
         """Everything."""
         if self._watch.look(thoroughly=True):
             self._survey.choose_copies()
         self.unsaved.check_wiring(self.changes.holders)
         optimizers = {name: optimizer.state_dict() for name, optimizer in self.optimizers.items()}
-        return self.weights() | {"optimizers": optimizers, "datasets": self.data_changes.state_dict()}
+        frozen = {"names": {part: list(weights) for part, weights in self.frozen().items()}}
+        return self.weights() | {"optimizers": optimizers, "datasets": self.data_changes.state_dict(), "frozen": frozen}
 
     def load_weights(self, state: Mapping[str, Any]) -> None:
         """Go back to what `weights` gave, or to as much of it as `state` has."""

@@ -31,8 +31,8 @@ class Loss:
         self.elements: Tensor | None = None  # whose rows' means the values are; their own mean has a shorter graph
 
     def sums(self, size: int) -> tuple[Tensor, Tensor | int]:
-        """Σwv and Σw. A scalar counts as the mean of `size` samples."""
-        if not self.values.ndim:
+        """Σwv and Σw. A scalar without a weight counts as the mean of `size` samples."""
+        if not self.values.ndim and self.weights is None:
             return self.values * size, size
         if self.weights is None:
             return self.values.sum(), len(self.values)
@@ -44,9 +44,9 @@ class Loss:
             return self.values.sum()
         if self.elements is not None:
             return self.elements.mean()
-        if self.weights is None:
-            return self.values.mean() if self.values.ndim else self.values
-        return mean_of(*self.sums(0))
+        if not self.values.ndim:
+            return self.values
+        return self.values.mean() if self.weights is None else mean_of(*self.sums(0))
 
 
 def mean_of(total: Tensor, weight: Tensor | float) -> Tensor:

@@ -42,6 +42,14 @@ def _learns_in_eval(module: nn.Module) -> bool:
     return whole and any(weight.requires_grad for weight in module.parameters())
 
 
+def _wake_adapted(model: nn.Module) -> None:
+    """`from_pretrained` gives a model in eval mode, and `peft` wraps it in one whose train mode counts."""
+    for module in model.modules():
+        base = module.get_base_model() if hasattr(type(module), "get_base_model") else None  # type: ignore[operator]
+        if isinstance(base, nn.Module) and module.training and not base.training and _learns_in_eval(base):
+            base.train()
+
+
 class Modes:
     """Keeps a model and its optimizers in the modes of training, from `enter` until `leave`."""
 
@@ -55,6 +63,7 @@ class Modes:
     def enter(self) -> None:
         """Begin training."""
         model, self._came_training = self.model, self.model.training
+        _wake_adapted(model)
         kept = [module for module in self._modules if model.training and not module.training]
         self.kept_in_eval = [
             name for name, module in model.named_modules() if module in kept and _learns_in_eval(module)

@@ -6,7 +6,7 @@ __all__ = ['HOOKS', 'Plugin', 'Status', 'TrainState']
 # %% ../../nbs/loop/plugins.ipynb #69e6cf44
 import inspect
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, ClassVar, NamedTuple
@@ -29,6 +29,7 @@ from .step import Step
 from .timing import Timer
 from ..store.history import Position
 from ..store.pruning import Facts
+from ..store.remarks import Remark, write_remarks
 from ..store.state import from_checkpoint, to_checkpoint
 from ..store.writer import RunWriter
 
@@ -47,6 +48,9 @@ class Plugin:
 
     def on_start(self, training: "TrainState") -> None:
         """Training starts or resumes. State has been loaded."""
+
+    def on_epoch_start(self, training: "TrainState") -> None:
+        """An epoch is about to begin. None of its samples has been loaded."""
 
     def on_step(self, training: "TrainState", step: Step) -> None:
         """A step was committed."""
@@ -206,6 +210,15 @@ class TrainState:
         if self.writer:
             self.writer.event(kind, subject, **detail)
 
+    def remark(self, topic: str, remarks: Iterable[tuple[str, str, float, str]]) -> None:
+        """Give the suspects evidence: rows of a set, a sample's name, a strength (1 or more flags it) and a reason.
+
+        They replace the earlier remarks on the same `topic`.
+        """
+        own = [Remark(str(role), str(name), float(strength), str(reason)) for role, name, strength, reason in remarks]
+        if writer := self.writer:
+            writer.later(lambda rows: write_remarks(writer.folder, topic, own))
+
     def note(self, text: str) -> None:
         """Add a line to the run's log."""
         if self.writer:
@@ -228,6 +241,10 @@ class TrainState:
     def save(self) -> None:
         """Write a checkpoint after this step."""
         self.save_wanted = True
+
+    def has_hook(self, hook: str) -> bool:
+        """Whether any plugin has a hook."""
+        return bool(self._hooks[hook])
 
     def call_hook(self, hook: str, *arguments: Any) -> None:
         """Call a hook of every plugin that has it."""

@@ -129,12 +129,14 @@ class Supervised:
         self._loss_parameters = parameters_of(getattr(loss_fn, "loss_fn", loss_fn))
         self._is_ctc = isinstance(getattr(loss_fn, "loss_fn", loss_fn), nn.CTCLoss)
         self._target_as = next((name for name in (keys.target, "labels") if name in known), None)
-        self._checked = False
+        self._checked, self.computes_own_loss = False, loss_fn is None
 
     def __call__(self, model: nn.Module, batch: Any, carry: Any = None) -> Result:
         args, kwargs, target = self.keys.split(batch)
         if self._target_as and target is not None:
             kwargs.setdefault(self._target_as, target)
+        if self._target_as == "labels" and "labels" not in kwargs and "label" not in self.keys.parameters:
+            kwargs = {"labels" if name == "label" else name: value for name, value in kwargs.items()}  # the hub's name
         try:
             output = model(*args, **kwargs)
         except TypeError as error:

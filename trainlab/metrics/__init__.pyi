@@ -15,5 +15,8 @@ from .ratios import SNR as SNR
 from .ratios import si_sdr as si_sdr
 from .ratios import snr as snr
 from .text import CER as CER
+from .text import WER as WER
 from .text import TextAccuracy as TextAccuracy
 from .text import cer as cer
+from .text import normalize_text as normalize_text
+from .text import wer as wer

@@ -6,6 +6,7 @@ __all__ = ['as_clip', 'audio_media', 'AudioPreviews']
 # %% ../../nbs/metrics/previews.ipynb #8bb96647
 import functools
 import io
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from itertools import islice
@@ -18,9 +19,11 @@ import torch
 from ..audio.io import wav_bytes
 from ..data.inputs import Keys
 from ..data.order import Cursor
+from ..errors import TrainlabWarning
 from ..loop.evaluation import Evaluator
 from ..loop.plugins import Plugin, TrainState
 from .base import Metric
+from .text import text_media
 from ..store.writer import Media
 
 # %% ../../nbs/metrics/previews.ipynb #afb2976a
@@ -69,6 +72,7 @@ class AudioPreviews(Plugin):
             count,
             metrics,
         )
+        self._warned = False
 
     def on_preview(self, training: TrainState) -> None:
         with closing(self.evaluator.source.stream(Cursor(), epochs=1)) as stream:
@@ -84,6 +88,13 @@ class AudioPreviews(Plugin):
 
     def _write(self, training: TrainState, name: str, given: Mapping[str, Any]) -> None:
         first_rows = {role: value[0] for role, value in given.items() if isinstance(value, torch.Tensor) and value.ndim}
+        texts = {
+            role: own[0]
+            for role, own in given.items()
+            if isinstance(own, list | tuple) and own and isinstance(own[0], str)
+        }
+        if "target" in texts or ("target" in first_rows and not first_rows["target"].is_floating_point()):
+            first_rows.pop("output", None)  # it holds scores of classes, however many there are
         found = {role: as_clip(value) for role, value in first_rows.items()}
         most = _MOST_SECONDS * self.sample_rate
         clips = {role: clip[..., :most].copy() for role, clip in found.items() if clip is not None}
@@ -91,5 +102,16 @@ class AudioPreviews(Plugin):
             role: audio_media(clip, self.sample_rate, None if role == "target" else clips.get("target"), self.metrics)
             for role, clip in clips.items()
         }
+        if "output" in texts:
+            media["output"] = text_media(texts.pop("output"), texts.pop("target", None))
+        media |= {role: text_media(text) for role, text in texts.items()}
+        if not (clips or self._warned):
+            self._warned = True
+            warnings.warn(
+                "sample_rate gives no audio previews here: the model's first input, its output and the target are no "
+                "waveforms. Write your own in a plugin's on_preview, with tl.audio_media and tl.text_media.",
+                TrainlabWarning,
+                stacklevel=1,
+            )
         if media and training.writer:
             training.writer.preview(name, media, fixed=["input", "target"])

@@ -48,6 +48,10 @@ class Recipe(ABC):
         """A model of the shape that a run has. Override this to do without the data."""
         return self.trainer_of(run).model
 
+    def processor_of(self, run: "tl.Run") -> Any:
+        """What `run.save_pretrained` saves beside the model, if the recipe has such a processor or tokenizer."""
+        return None
+
     def predict(
         self, source: Path, inputs: Sequence[Path], out: Path | None, checkpoint: str = "best"
     ) -> dict[str, Any]:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 # %% ../../nbs/recipe_kit/registry.ipynb #e1a060a8
 GROUP = "trainlab.recipes"
 _BUILT_IN = {
+    "asr": "trainlab.recipes.asr.recipe:ASR",
     "denoise": "trainlab.recipes.denoise.recipe:Denoise",
     "mesh": "trainlab.recipes.mesh.recipe:Mesh",
     "ocr": "trainlab.recipes.ocr.recipe:OCR",

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from ..errors import TrainlabError, TrainlabWarning, format_names
 from .files import write_atomic
+from .frozen import frozen_file, frozen_name, put_frozen, take_frozen
 
 # %% ../../nbs/store/checkpoints.ipynb #ebf465a9
 class Checkpoint(NamedTuple):
@@ -45,14 +46,25 @@ class DamagedCheckpoint(TrainlabError):
 
 
 def write_checkpoint(path: Path, state: Mapping[str, Any]) -> None:
-    """Publish frozen `state` at `path`."""
+    """Publish `state`, from `to_checkpoint`, at `path`. Its frozen weights are taken out of it and stored apart."""
     import torch
 
+    if (frozen := take_frozen(state)) and not (shared := frozen_file(path, state["frozen"]["file"])).exists():
+        write_atomic(shared, lambda file: torch.save(frozen, file))
     write_atomic(path, lambda file: torch.save(state, file))
 
 
 def read_checkpoint(path: Path) -> Any:
-    """What a file written by `torch.save` holds, checked and without running any code."""
+    """What a file written by `torch.save` holds, checked and without running any code, with its frozen weights."""
+    state = _read(path)
+    if name := frozen_name(state):
+        if not (shared := frozen_file(path, name)).exists():
+            raise TrainlabError(f"The frozen weights of {path} are in {shared}, which is missing. Copy whole runs.")
+        put_frozen(state, _read(shared))
+    return state
+
+
+def _read(path: Path) -> Any:
     import torch
 
     try:

@@ -19,6 +19,7 @@ import yaml
 from ..errors import TrainlabError, format_names
 from .checkpoints import Checkpoint, DamagedCheckpoint, Keep, checkpoints_in, read_checkpoint, weights_in
 from .files import patiently, strict_json, write_atomic, writing
+from .frozen import frozen_file
 from .history import INCOMPLETE, History, Lineage
 from .pruning import parents_in, read_facts
 
@@ -201,6 +202,13 @@ class RunFolder:
     def file(self, checkpoint: Checkpoint) -> Path:
         """The file of a checkpoint."""
         return self.path / "checkpoints" / checkpoint.name
+
+    def files_of(self, checkpoints: Collection[Checkpoint]) -> list[Path]:
+        """The files of some checkpoints, and before them those of their frozen weights."""
+        facts = read_facts(self.path / "checkpoints") if (self.path / "checkpoints" / "frozen").is_dir() else {}
+        names = {at: facts[at].frozen for at in checkpoints if at in facts}
+        shared = {frozen_file(self.file(at), name) for at, name in names.items() if name}
+        return [*sorted(shared), *map(self.file, checkpoints)]
 
 # %% ../../nbs/store/folder.ipynb #ca256dca
 def unused_folder(path: str | os.PathLike[str]) -> Path:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .checkpoints import Checkpoint, Keep, checkpoints_in
+from .frozen import frozen_name
 from .history import INCOMPLETE, Lineage, Parents, Position
 
 # %% ../../nbs/store/pruning.ipynb #107a5dbe
@@ -19,13 +20,14 @@ class Facts(NamedTuple):
     position: Position
     scores: Mapping[str, float]
     parents: Parents | None
+    frozen: str | None = None  # the name of the file of its frozen weights
 
     @classmethod
     def of(cls, state: Mapping[str, Any]) -> "Facts":
         """The facts in a checkpoint's contents."""
         position = Position(state["branch"], state["step"], state["cursor"]["epoch"], state["seconds"])
         steered = state["scores"] if state["validated_at"] == state["step"] else {}
-        return cls(position, dict(state.get("recorded", steered)), state.get("parents"))
+        return cls(position, dict(state.get("recorded", steered)), state.get("parents"), frozen_name(state))
 
     def score(self, monitor: str | None) -> float | None:
         """Its value of `monitor`, if it has one that counts."""

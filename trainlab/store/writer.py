@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .checkpoints import Checkpoint, Keep, write_checkpoint
+from .checkpoints import Checkpoint, Keep, checkpoints_in, write_checkpoint
 from .files import PARTIAL, strict_json, write_atomic, writing
 from .folder import RunFolder
 from .history import Position
@@ -249,11 +249,14 @@ class RunWriter(Rows):
         self._jobs.wait()  # so that a slow disk cannot fill the memory with copies
         state, at = freeze(), Checkpoint(*self.position[:2])
         self.flush()
-        self._facts[at] = Facts.of(state)
         self._jobs.add(self._commit)
-        self._jobs.add(lambda: write_checkpoint(self.folder.file(at), state))
+        self._jobs.add(lambda: self._publish(at, state))
         if keep.last is not None:
             self._jobs.add(lambda: self._prune(keep, pinned))
+
+    def _publish(self, at: Checkpoint, state: Mapping[str, Any]) -> None:
+        write_checkpoint(self.folder.file(at), state)
+        self._facts[at] = Facts.of(state)
 
     def _prune(self, keep: Keep, pinned: Collection[Checkpoint]) -> None:
         self._facts = read_facts(self.folder.path / "checkpoints", self._facts)
@@ -262,6 +265,11 @@ class RunWriter(Rows):
         for at in self._facts.keys() - to_keep(keep, self._facts, [*pinned, *best]):
             with writing(self.folder.file(at)), suppress(PermissionError):  # open elsewhere on Windows: next time
                 self.folder.file(at).unlink(missing_ok=True)
+        if (left := {*checkpoints_in(self.folder.path / "checkpoints")}) <= self._facts.keys():
+            for file in self.folder.path.glob("checkpoints/frozen/*.pt"):
+                if all(self._facts[at].frozen != file.name for at in left):
+                    with writing(file), suppress(PermissionError):
+                        file.unlink()
 
     def wait(self) -> None:
         """Return once everything so far is on the disk."""

@@ -16,8 +16,8 @@ from ..store.pruning import Facts
 def pack(folder: RunFolder, at: Checkpoint, label: str, out: Path) -> None:
     """Copy into `out` what restores the run at a checkpoint, with the records of the tracker called `label`."""
     records = [f"trackers/{label}/{name}" for name in ("notes.json", "options.json", "sent.sqlite")]
-    patterns = ["run.json", "options.yaml", "charset.json", "space.npz", "source/*-step-*.py", *records]
-    for file in [folder.file(at), *(file for pattern in patterns for file in folder.path.glob(pattern))]:
+    patterns = ["run.json", "options.yaml", "charset.json", "space.npz", "recipe/*", "source/*-step-*.py", *records]
+    for file in [*folder.files_of([at]), *(file for pattern in patterns for file in folder.path.glob(pattern))]:
         (copy := out / file.relative_to(folder.path)).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(file, copy)
     folder.history.copy_to(out / "history.sqlite")

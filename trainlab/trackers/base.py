@@ -16,11 +16,16 @@ from ..store.files import write_atomic
 
 # %% ../../nbs/trackers/base.ipynb #e5087a79
 class Preview(NamedTuple):
-    """A file to listen to or look at. Its kind is "audio" or "image"."""
+    """A file to listen to or look at. Its kind is "audio", "image" or "text"."""
 
     kind: str
     file: Path
     caption: str = ""
+
+    @property
+    def text(self) -> str:
+        """What a text preview shows: its comparison with a reference if it has one, or else the text itself."""
+        return self.caption or self.file.read_text("utf-8", "replace")
 
 
 class Histogram(NamedTuple):

@@ -131,6 +131,8 @@ class Comet(Tracker):
                 self._experiment.log_audio(str(file), file_name=name + file.suffix, **about)  # type: ignore[arg-type]
             elif kind == "image":
                 self._experiment.log_image(str(file), name=name, **about)  # type: ignore[arg-type]
+            elif kind == "text":
+                self._experiment.log_text(row.previews[name].text, step=row.step, metadata={"name": name})
         if row.ends_epoch:
             self._experiment.log_epoch_end(row.epoch, step=row.step)
         self._rows = row.number + 1

@@ -41,6 +41,8 @@ def _values(row: Row) -> Iterator[Any]:
                 size = {"width": image.width, "height": image.height, "colorspace": len(image.getbands())}
             yield Summary.Value(tag=name, image=Summary.Image(encoded_image_string=file.read_bytes(), **size))
             yield from [_text(f"{name}/caption", caption)] if caption else []
+        elif kind == "text":
+            yield _text(name, row.previews[name].text)
     for name, one in row.histograms.items():
         bins = {"bucket_limit": one.edges[1:], "bucket": one.counts, "num": sum(one.counts)}
         yield Summary.Value(tag=name, histo=HistogramProto(min=one.low, max=one.high, **bins))

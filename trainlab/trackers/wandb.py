@@ -4,6 +4,7 @@
 __all__ = ['PRIVATE', 'client', 'cause', 'WandB']
 
 # %% ../../nbs/trackers/wandb.ipynb #1da94c5a
+import html
 import json
 import math
 import os
@@ -56,6 +57,8 @@ def _cell(value: Any) -> Any:
 
     if not isinstance(value, Preview):
         return None if value != value else value  # pandas' missing text is NaN
+    if value.kind == "text":
+        return wandb.Html(f'<pre style="white-space: pre-wrap">{html.escape(value.text)}</pre>')
     kind = {"audio": wandb.Audio, "image": wandb.Image}.get(value.kind)
     return kind and kind(str(value.file), caption=value.caption or None)
 

@@ -41,6 +41,7 @@ from .build import Components
 from .commands import Commands
 from .engine import Engine
 from .fork import copied_config, forking, quarantine_of
+from .from_lightning import from_lightning, with_optimizer
 from .inference import borrowed_weights, predict, record_test, score
 from .kernel import note_started, stop_leftovers
 from .launch import closing_line, note_trained, open_engine, short_path
@@ -87,7 +88,7 @@ class Trainer:
     @_takes_arguments_of(TrainerConfig)
     def __init__(self, *args: Any, **options: Any) -> None:
         check_names(options)
-        self.config = TrainerConfig(*args, **options)
+        self.config = from_lightning(TrainerConfig(*args, **options))
         with kept_generators():
             self._users_seed = users_seed(self.config.train)
             self.components = Components(self.config, choose_seed(self.config, self._users_seed))
@@ -252,7 +253,7 @@ class Trainer:
     def _open(
         self, goal: Goal, resume: bool | None, to_goal: bool = True, says_where: bool = True, **options: Any
     ) -> tuple[Engine, Run, bool]:
-        before = self.engine
+        before, self.config = self.engine, with_optimizer(self.config, goal)
         engine, path, has_work = open_engine(
             self.config if resume is None else replace(self.config, resume=resume),
             goal,

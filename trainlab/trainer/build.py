@@ -15,6 +15,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from ..config import EvalSet, TrainerConfig, choose_device, named_optimizers
+from ..data.hub import collate_for
 from ..data.inputs import Keys, parameters_of
 from ..data.order import Cursor
 from ..data.seeds import kept_generators
@@ -37,6 +38,7 @@ from ..loop.evaluation import Evaluator
 from ..loop.goals import Goal, Monitor
 from ..loop.inventory import Inventory, Survey
 from ..loop.kernels import current_device, fix_cublas_workspace, kernels, sound_recurrence
+from ..loop.own_loss import OwnLoss
 from ..loop.plugins import Plugin, TrainState
 from ..loop.precision import LossScale, mixed, unmixed
 from ..loop.reading import ReadLog
@@ -49,7 +51,7 @@ from ..metrics.previews import AudioPreviews
 from ..metrics.scorers import scorers_for
 from ..store.checkpoints import Keep
 from ..store.folder import RunFolder
-from ..torch_internals import is_compiled
+from ..torch_internals import is_compiled, uncompiled
 from ..trackers.plugin import Tracking
 from ..trackers.registry import as_trackers
 
@@ -171,7 +173,11 @@ class Components:
             yield
 
     def _mixed(self, step_fn: Callable[..., Any]) -> Callable[..., Any]:
-        return mixed(step_fn, self.config.precision, self.device)
+        return self._by_sample(mixed(step_fn, self.config.precision, self.device), step_fn)
+
+    def _by_sample(self, step_fn: Callable[..., Any], plain_fn: Callable[..., Any]) -> Callable[..., Any]:
+        is_own = getattr(plain_fn, "computes_own_loss", False)
+        return OwnLoss(step_fn, plain_fn, uncompiled(self.config.model), self.device) if is_own else step_fn
 
     def _train_source(self) -> Source:
         config = self.config
@@ -179,6 +185,7 @@ class Components:
         options = {name: getattr(config, name) for name in same}
         options |= {"seed": self.seed, "count": config.count_samples, "pinned": self.device.type == "cuda"}
         options["by_position"] = self._by_position
+        options["collate_fn"] = collate_for(config.train, config.collate_fn, self.keys)
         return make_source(config.train, "train", workers=config.num_workers, weights=config.sample_weights, **options)
 
     def evaluators(self, given: Any, role: str, workers: int | None = None, seed: int | None = None) -> list[Evaluator]:
@@ -189,11 +196,12 @@ class Components:
         loaders_own = self.source.collate_fn if self.source and isinstance(config.train, DataLoader) else None
         share = -(-config.batch_size // launched()[1])  # what a rank is known to have room for
         for prefix, one in eval_sets(given, role).items():
+            collate_fn = one.collate_fn or config.valid_collate_fn or config.collate_fn or loaders_own
             source = make_source(
                 one.dataset,
                 prefix,
                 batch_size=one.batch_size or config.valid_batch_size or share,
-                collate_fn=one.collate_fn or config.valid_collate_fn or config.collate_fn or loaders_own,
+                collate_fn=collate_for(one.dataset, collate_fn, self.keys),
                 seed=self.seed if seed is None else seed,
                 count=config.count_samples,
                 by_position=self._by_position,
@@ -203,6 +211,7 @@ class Components:
             scorers = scorers_for(config.metrics if one.metrics is None else one.metrics)
             step, roots = one.step or step_fn, [config.loss_fn, one.step or config.valid_step or own]
             evaluator = Evaluator(prefix, source, self._mixed(step), scorers, config.windows, self.device)
+            evaluator.around = getattr(step, "around_set", None)
             found.append(
                 replace(evaluator, roots=roots, undo_all=step is config.train_step, optimizers=self.optimizers)
             )
@@ -301,5 +310,5 @@ class Components:
             compiled,
             Collapse.EVERY if self.guard else 0,
             state.inventory,
-            None if config.precision == "fp32" else unmixed(self._plain_step_fn),
+            None if config.precision == "fp32" else self._by_sample(unmixed(self._plain_step_fn), self._plain_step_fn),
         )

@@ -127,6 +127,17 @@ def _about_replaced_weights(model: torch.nn.Module, saved: dict[str, Any]) -> li
     return ["The checkpoint's weights replace the model's. To keep those, pass resume=False."]
 
 
+def _warn_of_other_base(state: TrainState, saved: Mapping[str, Any]) -> None:
+    now, names = state.inventory.frozen()["model"], saved.get("frozen", {}).get("names", {}).get("model", ())
+    if changed := [name for name in names if name in now and not same_bits(now[name], saved["model"][name])]:
+        warnings.warn(
+            f"The model's frozen weights differ from the run's, in {format_names(changed, 3)}. The run goes on with "
+            "its own. To train on the new base, use another run_dir.",
+            TrainlabWarning,
+            stacklevel=1,
+        )
+
+
 def _warn_of_other_size(source: Loader, size: int | None, declared: Mapping[str, Any], cursor: Cursor) -> None:
     sizes = set()
     for epoch in (cursor.epoch, max(cursor.epoch - 1, 0)):  # between two epochs the checkpoint has the last one's
@@ -220,6 +231,8 @@ class Checkpointer:
             self._mark_running(folder, start.damaged)
             if saved:
                 news += _about_replaced_weights(state.model, saved) if self.hyperparameters.used else []
+                if not (self.components.config.init or self.components.config.init_from is not None):
+                    _warn_of_other_base(state, saved)
                 state.load_state_dict(saved)
                 _warn_of_unclaimed(saved, state)
             writer.rewind(state.position)

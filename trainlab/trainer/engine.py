@@ -12,6 +12,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Literal
 
+from ..data.batches import Batch
 from ..data.loading import torch_threads
 from ..data.seeds import generators_turn
 from ..data.shares import Share
@@ -21,6 +22,7 @@ from ..loop.goals import Goal
 from ..loop.logs import counting_steps, logging_to
 from ..loop.outages import Outages
 from ..loop.overlap import may_read_ahead, read_ahead
+from ..loop.own_loss import OwnLoss
 from ..loop.plugins import Status, TrainState
 from ..loop.reading import ReadLog
 from ..loop.step import Overflow, Phase, Step
@@ -66,6 +68,7 @@ class Engine:
         self.checkpointer = Checkpointer(components, state, goal)
         commands = Commands(state, self.batches, self.validator, self.checkpointer, components.quarantine)
         self.control = Control(commands, background, signalled)
+        self._begun: tuple[int, int] | None = None
 
     def steps(self, last: int | None = None) -> Generator[Step | None, None, None]:
         """Train to the goal or, in its place, to step `last`. Yields each step, or None for one that was skipped."""
@@ -77,6 +80,7 @@ class Engine:
             started = time.monotonic()
             with generators_turn:
                 # Fetch and step
+                self._begin_epoch()
                 commits = self.train_step.commits
                 try:
                     step = self._take_step() if self.outages.fetch() else "later"
@@ -134,6 +138,7 @@ class Engine:
                 attempt.require_loaded()
                 if not batches:
                     return None
+                self._before_the_probe(batches)
                 with probe.attempt() if probe else nullcontext():
                     step = self.train_step.take(
                         attempt.number, batches, attempt.carries, check, attempt.committed, scale
@@ -152,6 +157,21 @@ class Engine:
                     return None if decision == "skip" else decision
         guard.review(attempt)
         return step
+
+    def _before_the_probe(self, batches: list[Batch]) -> None:
+        """The check of a model's own loss runs the model, which the layers' measurements must not see."""
+        own = [batch for batch in batches if batch.rank == self.state.dist.rank]
+        if own and isinstance(self.train_step.step_fn, OwnLoss):
+            self.train_step.step_fn.check(own[0], ({},) if self.components.config.windows else ())
+
+    def _begin_epoch(self) -> None:
+        """Call `on_epoch_start` before an epoch's first samples are loaded, once however often its step is put off."""
+        state = self.state
+        if not (state.cursor.offset or state.cursor.window) and self._begun != (place := (state.branch, state.step)):
+            self._begun = place
+            if state.has_hook("on_epoch_start"):
+                self.batches.drop_read_ahead()
+                state.call_hook("on_epoch_start")
 
     def _stop_if_done(self, last: int | None) -> None:
         state = self.state

@@ -49,7 +49,9 @@ def _copy_run(parent: RunFolder, at: Checkpoint, child: RunFolder) -> None:
             files += [
                 f"source/{path.name}" for path in parent.path.glob("source/*.py") if int(path.stem[-8:]) <= at.step
             ]
-            for file in [*files, "options.yaml", *(f"checkpoints/{one.name}" for one in [at, *earlier])]:
+            whole = [*parent.path.glob("recipe/*"), *parent.files_of([at, *earlier])]
+            files += [path.relative_to(parent.path).as_posix() for path in whole]
+            for file in [*files, "options.yaml"]:
                 if ".." not in Path(file).parts and not Path(file).is_absolute():
                     (child.path / file).parent.mkdir(parents=True, exist_ok=True)
                     with suppress(FileNotFoundError):  # not stored, or pruned by a live parent just now

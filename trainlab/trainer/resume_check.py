@@ -28,6 +28,7 @@ from ..torch_internals import uncompiled, with_inner
 from ..trackers.registry import TRACKER_OPTIONS
 from .build import Components
 from .hyperparameters import Hyperparameters
+from .lightning_loop import TrainingStep
 
 # %% ../../nbs/trainer/resume_check.ipynb #6fe74c72
 def trainer_options(components: Components, threads: int, free: bool = True) -> dict[str, Any]:
@@ -72,6 +73,7 @@ def declare(components: Components, hyperparameters: Hyperparameters, goal: Goal
         known.discard("allow_changes")  # which the events should show
         theirs = {key: value for key, value in theirs.items() if key not in known}
     loss = [*(components.loss_module.modules() if components.loss_module else [config.loss_fn]), config.train_step]
+    loss = [one for one in loss if not isinstance(one, TrainingStep)]  # whose code is the model's own
     datasets = {"train": components.source} | {
         validator.prefix: validator.source for validator in components.validators
     }

@@ -11,6 +11,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 from torch import nn
 from torch.optim.lr_scheduler import OneCycleLR
@@ -35,6 +36,17 @@ from .advice import counts_padding
 from .build import Components
 
 # %% ../../nbs/trainer/starting.ipynb #88ab71fc
+def _weights_at(path: Path) -> dict[str, Any]:
+    if path.is_dir():
+        return RunFolder(path).weights("best")[1]
+    if path.suffix != ".safetensors":
+        return weights_in(read_checkpoint(path), path)
+    try:
+        return safetensors.torch.load_file(path)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise TrainlabError(f"Cannot read {path}: {error}.") from None
+
+
 def load_what_fits(model: nn.Module, given: Any) -> None:
     """Load the weights of a run, a file or a `state_dict` that fit `model`."""
     if isinstance(given, Mapping):
@@ -43,7 +55,7 @@ def load_what_fits(model: nn.Module, given: Any) -> None:
         raise TrainlabError(f"init_from must be a run, a file of weights or a state_dict, not {type(given).__name__}.")
     else:
         origin, path = os.fspath(given), Path(given).expanduser()
-        weights = RunFolder(path).weights("best")[1] if path.is_dir() else weights_in(read_checkpoint(path), path)
+        weights = _weights_at(path)
     own = uncompiled(model).state_dict()
 
     def fitting(prefix: str) -> dict[str, Any]:

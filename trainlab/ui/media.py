@@ -16,6 +16,7 @@ import soundfile
 from PIL import Image
 
 from ..hunt.recordings import Recording, places_in
+from ..metrics.text import differing_words, wer
 from ..store.writer import Media
 from .markup import data_url, table_html, tag, words
 from .meshes import mesh_figure
@@ -63,7 +64,26 @@ def _clips(media: Mapping[str, Media]) -> dict[str, Clip]:
     return clips
 
 # %% ../../nbs/ui/media.ipynb #a750a9c3
-_viewers: dict[str, Callable[[Mapping[str, Media]], Any]] = {"image": _images, "mesh": mesh_figure}
+def _texts(media: Mapping[str, Media]) -> str:
+    def line(role: str, said: Sequence[tuple[str, bool]], score: Any = None) -> str:
+        marked = " ".join(tag("mark" if odd else "span", word) for word, odd in said) or tag("i", "nothing")
+        return f"{tag('dt', role)}<dd>{marked} {tag('small', '' if score is None else f'WER {score:.0%}')}</dd>"
+
+    texts, lines = {role: medium.encode().decode(errors="replace") for role, medium in media.items()}, []
+    references = {role: medium.about().get("reference") for role, medium in media.items()}
+    if "output" in texts and "target" in texts and references["output"] is None:
+        references["output"] = texts.pop("target")
+    for role, own in texts.items():
+        if (reference := references[role]) is None:
+            lines.append(f"{tag('dt', role)}{tag('dd', own)}")
+        else:
+            given, wanted = differing_words(own, reference)
+            score = wer(own, reference) if reference.strip() else None
+            lines += [line("reference", wanted), line("hypothesis" if role == "output" else role, given, score)]
+    return f'<dl class="tl-texts">{"".join(lines)}</dl>'
+
+
+_viewers: dict[str, Callable[[Mapping[str, Media]], Any]] = {"image": _images, "text": _texts, "mesh": mesh_figure}
 
 
 def register_viewer(kind: str, viewer: Callable[[Mapping[str, Media]], Any]) -> None:
