@@ -54,7 +54,11 @@ class _Unreduced(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function not in _SIGNATURES:
             return function(*args, **(kwargs or {}))
-        given = _SIGNATURES[function].bind(*args, **(kwargs or {})).arguments
+        reduce = torch.compiler.disable(self._reduce) if torch.compiler.is_compiling() else self._reduce
+        return reduce(function, args, kwargs or {})
+
+    def _reduce(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        given = _SIGNATURES[function].bind(*args, **kwargs).arguments
         count = 4 if function is functional.ctc_loss else 2
         output, target, *lengths = list(given.values())[:count]
         options = {name: value for name, value in list(given.items())[count:] if value is not None}
@@ -62,7 +66,7 @@ class _Unreduced(TorchFunctionMode):
         fits = output.shape == target.shape if function in _BY_ELEMENT else output.ndim > (2 if lengths else 1)
         reduces = options.get("reduction") != "none" and options.keys().isdisjoint(["size_average", "reduce"])
         if not (fits and reduces and output.ndim and output.numel() and is_stock(stock)):
-            return function(*args, **(kwargs or {}))
+            return function(*args, **kwargs)
         rows = per_sample(stock)(output, target.view_as(target), *lengths)  # a view has no padding to be masked
         scalar = rows.objective()
         self.calls.append(_Call(scalar, version(scalar), rows, output, target))

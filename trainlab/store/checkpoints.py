@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import TrainlabError, TrainlabWarning, format_names
-from .files import write_atomic
+from .files import write_atomic, writing
 from .frozen import frozen_file, frozen_name, put_frozen, take_frozen
 
 # %% ../../nbs/store/checkpoints.ipynb #ebf465a9
@@ -50,6 +50,8 @@ def write_checkpoint(path: Path, state: Mapping[str, Any]) -> None:
     import torch
 
     if (frozen := take_frozen(state)) and not (shared := frozen_file(path, state["frozen"]["file"])).exists():
+        with writing(path):
+            path.parent.mkdir(exist_ok=True)
         write_atomic(shared, lambda file: torch.save(frozen, file))
     write_atomic(path, lambda file: torch.save(state, file))
 

@@ -64,6 +64,6 @@ def source_of(things: Iterable[Any]) -> str:
     for thing in things:
         thing = thing.func if isinstance(thing, functools.partial) else thing
         found |= dict.fromkeys([thing] if inspect.isroutine(thing) else type(thing).__mro__)
-    libraries = ("torch", "builtins", "typing", "abc")
+    libraries = ("torch", "builtins", "typing", "abc", "transformers", "peft", "lightning", "pytorch_lightning")
     own = [thing for thing in found if (getattr(thing, "__module__", "") or "").split(".")[0] not in libraries]
     return scrubbed("\n\n".join(filter(None, map(_source, own))))

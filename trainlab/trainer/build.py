@@ -5,6 +5,7 @@ __all__ = ['eval_sets', 'Components']
 
 # %% ../../nbs/trainer/build.ipynb #e532182b
 import inspect
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
@@ -24,7 +25,7 @@ from ..data.sources import Source, datasets_in, indexed, make_source
 from ..data.streams import Stream
 from ..deploy.runs import first_call
 from ..deploy.signature import Call
-from ..errors import TrainlabError
+from ..errors import TrainlabError, TrainlabWarning
 from ..hunt.detectors import Collapse
 from ..hunt.guard import GuardPlugin
 from ..hunt.health import Health
@@ -177,6 +178,10 @@ class Components:
 
     def _by_sample(self, step_fn: Callable[..., Any], plain_fn: Callable[..., Any]) -> Callable[..., Any]:
         is_own = getattr(plain_fn, "computes_own_loss", False)
+        if is_own and isinstance(self.config.compile, Mapping) and self.config.compile.get("fullgraph"):
+            message = "With fullgraph=True, the model's own loss is one number: not by sample, nor weighed by tokens."
+            warnings.warn(message, TrainlabWarning, stacklevel=1)
+            return step_fn
         return OwnLoss(step_fn, plain_fn, uncompiled(self.config.model), self.device) if is_own else step_fn
 
     def _train_source(self) -> Source:

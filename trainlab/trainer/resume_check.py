@@ -94,6 +94,7 @@ def declare(components: Components, hyperparameters: Hyperparameters, goal: Goal
         "goal": asdict(goal),
         "arguments": redacted(_arguments(model, components.loss_module)),
         "options": own | hyperparameters.asked | {f"config.{key}": value for key, value in theirs.items()},
+        "own_source": True,
         "source": {
             "model": _commented(_without_addresses(model)) + source_of(model.modules()),
             "loss": _commented(_loss_in_words(components)) + source_of(filter(None, loss)),
@@ -204,7 +205,8 @@ def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, tupl
     found |= {name: (was[name], value) for name, value in built.items() if repr(was.get(name, value)) != repr(value)}
     for part, source in now["source"].items():
         lines = list(difflib.unified_diff(before["source"][part].splitlines(), source.splitlines(), n=0))[2:]
-        if lines:
+        had_libraries = "own_source" not in before  # trainlab 0.1 also kept the source of transformers and the like
+        if any(line[0] == "+" for line in lines) if had_libraries else lines:
             first = [next((line[1:].strip(" #") for line in lines if line[0] == sign), "") for sign in "-+"]
             found[f"the {part}'s source"] = (first[0], first[1])
     for name, (_, groups) in now["optimizers"].items():

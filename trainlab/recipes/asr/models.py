@@ -66,7 +66,7 @@ class WhisperSpeech:
         most = min(int(16 + 12 * seconds), self.most_tokens - len(self.prefix))  # which ends a model that stammers
         with quietly():
             tokens = model.generate(encoder_outputs=encoded, max_new_tokens=most, **self.task)
-        return [text.strip() for text in self.processor.batch_decode(tokens, skip_special_tokens=True)], loss
+            return [text.strip() for text in self.processor.batch_decode(tokens, skip_special_tokens=True)], loss
 
 # %% ../../../nbs/recipes/asr/models.ipynb #74550616
 class CTCSpeech:
@@ -143,7 +143,7 @@ def _loaded(kind: Any, name: str, **options: Any) -> Any:
 
 
 def load_recogniser(name: str, language: str, weights: bool = True) -> tuple[Any, Speech]:
-    """The model called `name`, on the hub or a folder, and what makes its batches. Without `weights` they are random."""
+    """The model called `name`, on the hub or a folder, and what makes its batches. It may come without `weights`."""
     library = require("transformers", "asr")
     config = _loaded(library.AutoConfig, name)
     is_whisper = config.model_type == "whisper"
