@@ -5,7 +5,6 @@ __all__ = ['ASR']
 
 # %% ../../../nbs/recipes/asr/recipe.ipynb #ca64a043
 import os
-import tempfile
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -22,9 +21,9 @@ from ...audio import AudioError, find_audio
 from ...data import held_out
 from ...metrics import CER, WER, cer, normalize_text
 from ...options import COMMON_OPTIONS, Maybe, flat, group, trainer_arguments
-from .models import Speech, adapted, load_recogniser, quietly
+from .models import Speech, adapted, load_recogniser
 from .transcribing import transcribe_clips, transcribe_file
-from ...utils import choose_device, evaluating, format_names, write_atomic
+from ...utils import choose_device, evaluating, format_names, keep_pretrained
 
 # %% ../../../nbs/recipes/asr/recipe.ipynb #c21b4fac
 def _usable(manifest: Manifest, speech: Speech) -> Manifest:
@@ -87,12 +86,8 @@ class _Listener(Plugin):
     def on_start(self, training: TrainState) -> None:
         if training.writer:
             model: Any = training.model
-            with tempfile.TemporaryDirectory() as folder, quietly():
-                for part in (model.config, self._speech.processor, getattr(model, "generation_config", None)):
-                    if part is not None:
-                        part.save_pretrained(folder)
-                for file in Path(folder).iterdir():
-                    write_atomic(training.writer.folder.path / "recipe" / file.name, file.read_bytes())
+            parts = (model.config, self._speech.processor, getattr(model, "generation_config", None))
+            keep_pretrained(training.writer.folder.path, *parts)
 
     def on_step(self, training: TrainState, step: Step) -> None:
         self._has_trained = True
