@@ -230,6 +230,12 @@ class TrainerConfig:
     exclude: Any = _data(
         None, "Names of samples to leave out, or a file that lists them.", record=_names_checksum, recipes=Maybe(str)
     )
+    review: Any = _data(
+        None,
+        "A table of samples to leave out or relabel, as a review of the suspects exports.",
+        _UNRECORDED,
+        recipes=Maybe(str),
+    )
     outage_minutes: float = _data(
         10.0,
         "How long to wait when files that read well before stop reading. Training then saves and stops.",

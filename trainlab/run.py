@@ -27,6 +27,7 @@ from .store.sweeps import SweepFolder
 if TYPE_CHECKING:
     from torch import nn
 
+    from trainlab.hunt.review import Review
     from trainlab.ui.comparison import Comparison
 
 # %% ../nbs/run.ipynb #06d31f7a
@@ -277,19 +278,39 @@ class Run:
         """The names of the samples that are in quarantine."""
         return list(self.folder.about().get("quarantined", []))
 
-    def suspects(self, *, checks: bool = True, progress: bool = False) -> pd.DataFrame:
-        """Every sample, worst first: sample, score, flagged, reasons. Without `checks`, by training dynamics alone."""
+    def suspects(self, *, checks: bool = True, progress: bool = False, folds: int = 0) -> pd.DataFrame:
+        """Every sample, worst first: sample, score, flagged, reasons. Without `checks`, by training dynamics alone.
+
+        For a classifier, `folds` first trains that many copies of the run, each without a part of the samples, and adds
+        their votes. `progress` shows a bar for the checks.
+        """
         from trainlab.hunt.suspects import notes_in, rank_suspects
 
+        if folds:
+            self.own_trainer().vote_out_of_fold(self, folds)
         datasets, cause = None, ""
         try:
             datasets = self.datasets() if self.trainer or self.folder.about().get("recipe") else None
         except TrainlabError as error:
             cause = f" {error}"
-        table = rank_suspects(self.folder, datasets, checks=checks, progress=progress)
+        features = self.own_trainer().features if datasets else None
+        table = rank_suspects(self.folder, datasets, checks=checks, progress=progress, features=features)
         for note in notes_in(table):
             warnings.warn(note + cause, TrainlabWarning, stacklevel=2)
         return table
+
+    @property
+    def review(self) -> "Review":
+        """The decisions about its samples, with `keep`, `exclude`, `relabel`, `table` and `export`."""
+        from trainlab.hunt.review import Review
+
+        return Review(self.folder)
+
+    def fork_reviewed(self, run_dir: str | os.PathLike[str] | None = None) -> Any:
+        """A new Trainer that starts from this run's first weights, with the review's decisions, for comparison."""
+        if all(one.decision == "keep" for one in self.review.decisions):
+            raise TrainlabError("No sample has been excluded or relabelled yet, so a fork would be the same run.")
+        return self.fork(0, run_dir, review=str(self.review.export()))
 
     # Requests to the process that is training
 

@@ -33,7 +33,6 @@ class Signal:
     gap_at: float = 0.0  # in seconds
     bandwidth: float = 0.0  # in hertz
     profile: np.ndarray = field(default_factory=lambda: np.zeros(0))  # its character, in decibels, at any level
-    sketch: np.ndarray = field(default_factory=lambda: np.zeros(0))  # a projection that only a copy shares
 
 # %% ../../nbs/audio/checks.ipynb #71e93d5f
 def _plateaus(block: np.ndarray, top: float, bottom: float) -> int:
@@ -101,15 +100,13 @@ def _character(samples: np.ndarray, rate: int) -> tuple[float, np.ndarray]:
 
 # %% ../../nbs/audio/checks.ipynb #2ba1cd7e
 _BLOCK_SECONDS = 10
-_SKETCH = 16
-_SIGNS = np.random.RandomState(0).choice(np.array([-1, 1], np.float32), 2**16)
 
 
 class _Meter:
     """Takes blocks of shape (channels, frames)."""
 
     def __init__(self, rate: int) -> None:
-        self.signal, self.excerpt = Signal(rate, sketch=np.zeros(_SKETCH)), [np.zeros(0, np.float32)]
+        self.signal, self.excerpt = Signal(rate), [np.zeros(0, np.float32)]
         self.frames = self.blocks = self.values = 0
         self.total = self.squares = 0.0
         self.extremes: list[tuple[float, int, int]] = []  # by block: peak, samples on plateaus, samples near the peak
@@ -129,8 +126,6 @@ class _Meter:
         gap, at = _sharpest_gap(mono, rate)
         if gap > signal.gap:
             signal.gap, signal.gap_at = gap, self.frames / rate + at
-        rows = mono[: min(len(mono) // _SKETCH, len(_SIGNS)) * _SKETCH].reshape(_SKETCH, -1)
-        signal.sketch += np.einsum("rt,t->r", rows, _SIGNS[: rows.shape[1]])
         if self.blocks & (self.blocks - 1) == 0:
             self.excerpt.append(mono)
         self.frames, self.blocks, self.values = self.frames + len(mono), self.blocks + 1, self.values + block.size

@@ -45,25 +45,35 @@ def audit(
     csv: _Csv = None,
     exclusions: _List = None,
     overwrite: _Overwrite = False,
+    against: Annotated[
+        Path | None, typer.Option(metavar="OTHER", help="Also flag the recordings that this folder or manifest has.")
+    ] = None,
     encoding: Annotated[str, typer.Option(metavar="NAME", help="The encoding of a manifest.")] = "utf-8",
 ) -> None:
     """Check a folder of recordings, a pair of folders or a manifest, with no model."""
     from trainlab.hunt.audit import audit
 
     with answering(as_json) as answer:
-        table = audit(folder, target, progress=sys.stderr.isatty(), encoding=encoding)
+        table = audit(folder, target, progress=sys.stderr.isatty(), against=against, encoding=encoding)
         _deliver(answer, table, csv, exclusions, overwrite)
 
 
 @app.command()
 def suspects(
-    run: RunPath, as_json: AsJson = False, csv: _Csv = None, exclusions: _List = None, overwrite: _Overwrite = False
+    run: RunPath,
+    as_json: AsJson = False,
+    csv: _Csv = None,
+    exclusions: _List = None,
+    overwrite: _Overwrite = False,
+    folds: Annotated[
+        int, typer.Option(metavar="K", help="For a classifier, first train K folds for a second opinion.")
+    ] = 0,
 ) -> None:
     """Rank a run's samples by how likely each is to be faulty."""
     from trainlab.run import Run
 
     with answering(as_json) as answer:
-        _deliver(answer, Run.open(run).suspects(progress=sys.stderr.isatty()), csv, exclusions, overwrite)
+        _deliver(answer, Run.open(run).suspects(progress=sys.stderr.isatty(), folds=folds), csv, exclusions, overwrite)
 
 
 @app.command()

@@ -4,6 +4,7 @@
 __all__ = ['predict', 'save', 'export']
 
 # %% ../../nbs/cli/predict.ipynb #014a15ee
+import inspect
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -38,10 +39,16 @@ def predict(
     ] = None,
     checkpoint: Which = "best",
     as_json: AsJson = False,
+    probabilities: Annotated[
+        bool, typer.Option("--probabilities", help="Also give a classifier's probabilities.")
+    ] = False,
 ) -> None:
     """Apply a trained model to files."""
     with answering(as_json) as answer:
-        results = _recipe_of(source, checkpoint).predict(source, inputs, out, checkpoint)
+        recipe, more = _recipe_of(source, checkpoint), {"probabilities": True} if probabilities else {}
+        if more.keys() - inspect.signature(recipe.predict).parameters.keys():
+            raise TrainlabError(f"{recipe.name} gives no probabilities. Leave out --probabilities.")
+        results = recipe.predict(source, inputs, out, checkpoint, **more)
         failures = [result for result in results.values() if isinstance(result, TrainlabError)]
         done = {name: result for name, result in results.items() if not isinstance(result, TrainlabError)}
         answer(dict.fromkeys(results) | done, lambda: "\n".join(f"{name} -> {result}" for name, result in done.items()))

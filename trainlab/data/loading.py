@@ -21,7 +21,8 @@ from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
 from .batches import Batch, Failure, Loaded, collated
 from .crops import with_crop
-from .names import Naming
+from .labels import with_label
+from .names import Naming, composed
 from .order import Cursor, Order, Request, SamplerOrder, length_of
 from .padding import settle_axes
 from .rows import Collator
@@ -87,6 +88,11 @@ class Loader:
         self.steps_per_epoch: int | None = order.steps_per_epoch
         self.naming, self._collator = Naming(dataset, by_position), Collator(collate_fn)
         self._plain = plain_tensors(dataset) if collate_fn is None else None
+        self.relabelled: tuple[Mapping[str, int], str] = ({}, "")
+
+    def relabel(self, labels: Mapping[str, int], target_key: str) -> None:
+        """Give the samples of some names other `labels` from now on."""
+        self.relabelled, self._plain = (labels, target_key), None if labels else self._plain
 
     def item(self, index: int, epoch: int = 0, draw: int = 0) -> Any:
         """The sample at `index`, exactly as `epoch` sees it."""
@@ -125,9 +131,12 @@ class Loader:
             except Exception as error:
                 loaded.failures.append(Failure.of(index, self.naming.name(index), error))
                 continue
+            names.append(self.naming.name(index, item))
+            labels, target_key = self.relabelled
+            if labels and (label := labels.get(composed(names[-1]))) is not None:
+                item = with_label(item, label, target_key)
             items.append(item)
             indexes.append(index)
-            names.append(self.naming.name(index, item))
             if crop:
                 crops[index] = crop
         if items:
@@ -193,6 +202,7 @@ class _RequestDataset(Dataset):
         self.init_fn, self.share, self.by_value = getattr(loader.like, "worker_init_fn", None), share, by_value
         options: dict[str, Any] = {"collate_fn": loader.collate_fn, "by_position": loader.naming.by_position}
         self.loader = Loader(loader.dataset, Order(1, 1), seed=loader.seed, **options)
+        self.loader.relabel(*loader.relabelled)
 
     def __getstate__(self) -> Any:
         return ByValue(vars(self)) if self.by_value else vars(self)

@@ -18,6 +18,7 @@ import numpy as np
 from tqdm import TMonitor, tqdm
 
 from ..audio.checks import PROFILE_SIZE, Signal, measure, measure_file
+from ..audio.fingerprints import fingerprints, narrowed
 from ..audio.pair_checks import Relation, relate
 from .findings import CERTAIN, Findings, unusual
 
@@ -28,13 +29,15 @@ class Examined:
 
     sides: tuple[Signal, ...]
     relation: Relation | None = None
+    prints: bytes = b""  # the fingerprints of the first side
 
 
 def _examined(measured: list[tuple[Signal, np.ndarray]]) -> Examined:
     sides, excerpts = zip(*measured, strict=True)
+    prints = fingerprints(narrowed(excerpts[0], sides[0].sample_rate)).tobytes() if len(excerpts[0]) else b""
     if len(sides) != 2 or not all(map(len, excerpts)):
-        return Examined(sides)
-    return Examined(sides, relate(excerpts[0], excerpts[1], (sides[0].sample_rate, sides[1].sample_rate)))
+        return Examined(sides, None, prints)
+    return Examined(sides, relate(excerpts[0], excerpts[1], (sides[0].sample_rate, sides[1].sample_rate)), prints)
 
 
 def examine(sides: Sequence[np.ndarray], sample_rate: int) -> Examined:
@@ -76,7 +79,8 @@ def examine_files(samples: Sequence[Sequence[str | os.PathLike[str]]], progress:
 
 # %% ../../nbs/hunt/audio_checks.ipynb #e8f1edf9
 class _Case:
-    def __init__(self, findings: Findings, rows: Sequence[int], intended: bool) -> None:
+    def __init__(self, findings: Findings, rows: Sequence[int], intended: bool, varied: bool = False) -> None:
+        self.varied = varied
         self.findings, self.rows, self.intended = findings, rows, intended and len(rows) >= 8
         self.sound = np.ones(len(rows), bool)
 
@@ -91,7 +95,8 @@ class _Case:
         """Evidence by degrees. `weak` evidence has innocent causes too, and never flags."""
         strengths = np.nan_to_num(strengths) * self.sound
         if not (self.intended and np.count_nonzero(strengths >= 1) > len(strengths) / 2):
-            self.findings.add(self.rows, 0.95 * np.tanh(strengths) if weak else strengths.clip(max=CERTAIN / 2), words)
+            hints = (0.3 if self.varied else 0.95) * np.tanh(strengths)
+            self.findings.add(self.rows, hints if weak or self.varied else strengths.clip(max=CERTAIN / 2), words)
 
     def unusual(self, values: np.ndarray, tolerance: float) -> np.ndarray:
         return unusual(values, tolerance, self.sound)
@@ -153,25 +158,6 @@ def _oddities(case: _Case, signals: Sequence[Signal], side: str, is_target: bool
     profiles = np.array([one.profile if len(one.profile) else np.full(PROFILE_SIZE, np.nan) for one in signals])
     strange = np.max([case.unusual(way * column, 4) for column in profiles.T for way in (1, -1)], axis=0)
     case.odd(strange * 0.6, lambda at: f"{side}its spectrum or its dynamics are unlike the others'", weak=True)
-
-# %% ../../nbs/hunt/audio_checks.ipynb #b8cdf948
-def _duplicates(case: _Case, signals: Sequence[Signal], names: Sequence[str]) -> None:
-    alike: dict[tuple[int, float], list[int]] = {}
-    for at in np.flatnonzero(case.sound).tolist():
-        if signals[at].sketch.any():
-            alike.setdefault((signals[at].sample_rate, signals[at].seconds), []).append(at)
-    original = np.arange(len(signals))
-    for group in (np.array(group) for group in alike.values() if len(group) > 1):
-        sketches = np.array([signals[at].sketch for at in group])
-        sizes = np.linalg.norm(sketches, axis=1)
-        order = np.argsort(sizes, kind="stable")
-        group, sketches, sizes = group[order], sketches[order], sizes[order]
-        for at, end in enumerate(np.searchsorted(sizes, sizes * 1.002, side="right").tolist()):
-            if end > at + 1 and original[group[at]] == group[at]:
-                same = group[at:end][np.linalg.norm(sketches[at:end] - sketches[at], axis=1) < 0.002 * sizes[at]]
-                original[same] = same.min()
-    copies = np.array([names[first] != name for first, name in zip(original.tolist(), names, strict=True)])
-    case.findings.add(case.rows, 1.5 * copies, lambda at: f"a duplicate of {names[original[at]]}")
 
 # %% ../../nbs/hunt/audio_checks.ipynb #ea59ed55
 _ROOM_DELAY, _MATCH = 0.018, 8
@@ -248,18 +234,19 @@ def weigh_signals(
     findings: Findings,
     rows: Sequence[int],
     samples: Sequence[Examined],
-    names: Sequence[str],
     *,
+    varied: bool = False,
     intended: bool = False,
     scaled: bool = False,
 ) -> None:
     """Add what the measurements say against the `samples`, which are all recordings or all pairs, to `findings`.
 
-    With `intended`, a trait of most samples is no fault. With `scaled`, full scale is not known to be 1.
+    With `intended`, a trait of most samples is no fault. With `scaled`, full scale is not known to be 1. `varied`
+    sounds, such as a classifier's, may differ in any way, so only their plain faults flag them.
     """
     if not samples:
         return
-    case, paired = _Case(findings, rows, intended), len(samples[0].sides) == 2
+    case, paired = _Case(findings, rows, intended, varied), len(samples[0].sides) == 2
     labels = ("input: ", "target: ") if paired else ("",)
     sides = [([sample.sides[at] for sample in samples], label) for at, label in enumerate(labels)]
     for signals, label in sides:
@@ -267,7 +254,6 @@ def weigh_signals(
     for signals, label in sides:
         _damage(case, signals, label)
         _oddities(case, signals, label, is_target=label == labels[-1])
-    _duplicates(case, sides[0][0], names)
     if paired:
         relations = [sample.relation for sample in samples]
         wet = _column(relations, "tail") > np.where(_column(relations, "match") < _MATCH, 3, 1.6)

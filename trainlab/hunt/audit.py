@@ -6,16 +6,20 @@ __all__ = ['audit']
 # %% ../../nbs/hunt/audit.ipynb #59905320
 import os
 import warnings
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
 from ..audio.files import find_audio, pair_folders
+from ..audio.fingerprints import narrowed
 from ..audio.io import AudioError
 from ..data.listings import is_audio
 from ..data.manifest import Entry, Manifest
 from ..errors import TrainlabWarning, format_names
 from .audio_checks import Examined, examine, examine_files, weigh_signals
+from .duplicates import Partner, Sound, find_copies, sound_in, weigh_partners
 from .findings import CERTAIN, Findings, worst_first
 from .transcripts import weigh_transcripts
 
@@ -41,29 +45,62 @@ def _is_manifest(path: Path) -> bool:
     return (path.is_file() and not is_audio(path.name)) or (path / "wav.scp").is_file()
 
 
-def _examined_segment(entry: Entry) -> Examined | str:
-    try:
-        samples, rate = entry.read()
-    except AudioError as error:
-        return error.cause
-    return examine([samples], rate)
+@dataclass
+class _Sample:
+    """A file, a pair of them or a manifest's entry, with its `faults`, each a strength and its words."""
+
+    name: str
+    paths: tuple[Path, ...] = ()
+    entry: Entry | None = None
+    faults: list[tuple[float, str]] = field(default_factory=list)
+    examined: Examined | None = None
+
+    @property
+    def label(self) -> object:
+        return self.entry and (self.entry.columns.get("label") or self.entry.text or None)
+
+    def sound(self) -> Sound:
+        return (narrowed(*self.entry.read()),) if self.entry and not self.paths else sound_in(self.paths)
 
 
-def _audit_manifest(path: Path, encoding: str, progress: bool) -> pd.DataFrame:
+def _listed(path: Path, encoding: str) -> list[_Sample]:
     with warnings.catch_warnings(action="ignore", category=TrainlabWarning):  # its rows are about to be listed
         manifest = Manifest(path, encoding=encoding)
-    entries, names, findings = manifest.entries, [*manifest.names, *manifest.left_out], Findings()
-    whole = iter(examine_files([[entry.file] for entry in entries if entry.is_whole], progress))
-    results = [next(whole) if entry.is_whole else _examined_segment(entry) for entry in entries]
-    examined = {row: one for row, one in enumerate(results) if isinstance(one, Examined)}
-    weigh_signals(findings, list(examined), list(examined.values()), [names[row] for row in examined])
-    seconds = [examined[row].sides[0].seconds if row in examined else 0.0 for row in range(len(names))]
-    weigh_transcripts(findings, range(len(entries)), [(entry.text, seconds[row]) for row, entry in enumerate(entries)])
-    faults = [*(one if isinstance(one, str) else "" for one in results), *manifest.left_out.values()]
-    findings.add(range(len(names)), [CERTAIN * bool(fault) for fault in faults], faults.__getitem__)
-    repeats = [manifest.repeated.get(name, "") for name in names]
-    findings.add(range(len(names)), [*map(bool, repeats)], repeats.__getitem__)
-    return worst_first(findings.table(names).assign(seconds=seconds))
+    samples = [_Sample(entry.name, (entry.file,) * entry.is_whole, entry) for entry in manifest.entries]
+    for sample in samples:
+        sample.faults += [(1.0, manifest.repeated[sample.name])] if sample.name in manifest.repeated else []
+    return samples + [_Sample(name, faults=[(CERTAIN, why)]) for name, why in manifest.left_out.items()]
+
+
+def _examined(folder: Any, target: Any, encoding: str, progress: bool) -> list[_Sample]:
+    if _is_manifest(path := Path(folder).expanduser()) and target is None:
+        samples = _listed(path, encoding)
+    else:
+        pairs, singles = _samples(path, None if target is None else Path(target).expanduser())
+        samples = [_Sample(name, (first, second)) for name, first, second in pairs]
+        samples += [_Sample(name, (file,), faults=[(CERTAIN, why)] if why else []) for name, file, why in singles]
+    in_files = [sample for sample in samples if sample.paths]
+    for sample, examined in zip(in_files, examine_files([one.paths for one in in_files], progress), strict=True):
+        sample.examined = examined
+    for sample in samples:
+        try:
+            if sample.entry and not sample.paths:
+                segment, rate = sample.entry.read()
+                sample.examined = examine([segment], rate)
+        except AudioError as error:
+            sample.faults.append((CERTAIN, error.cause))
+    return samples
+
+
+def _partners(own: list[_Sample], others: list[_Sample], where: str) -> list[tuple[int, Partner]]:
+    every, partners = own + others, []
+    prints = [sample.examined.prints if sample.examined else b"" for sample in every]
+    copies = find_copies(prints, [0] * len(own) + [1] * len(others), lambda at: every[at].sound())
+    for row in sorted(row for row in copies if row < len(own)):
+        for is_other, at in copies[row].items():
+            labels = every[row].label, every[at].label
+            partners.append((row, Partner(every[at].name, where * is_other, bool(is_other) or at < row, labels)))
+    return partners
 
 
 def audit(
@@ -71,22 +108,27 @@ def audit(
     target: str | os.PathLike[str] | None = None,
     *,
     progress: bool = True,
+    against: str | os.PathLike[str] | None = None,
     encoding: str = "utf-8",
 ) -> pd.DataFrame:
     """Check the audio files in and below `folder`, or the pairs that they form with those in `target`.
 
-    `folder` may be a manifest in some `encoding` instead, and its transcripts are then checked too.
-
-    The table has a row for each sample, worst first: sample, score, flagged, reasons, and the seconds that decode.
+    `folder` may be a manifest in some `encoding` instead, whose transcripts are then checked too. Recordings that are
+    also in the folder or the manifest `against` are flagged. The table has a row for each sample, worst first: sample,
+    score, flagged, reasons, the seconds that decode, and the partner that it is a duplicate of.
     """
-    if target is None and _is_manifest(path := Path(folder).expanduser()):
-        return _audit_manifest(path, encoding, progress)
-    pairs, singles = _samples(Path(folder).expanduser(), None if target is None else Path(target).expanduser())
-    names = [sample[0] for sample in (*pairs, *singles)]
-    examined = examine_files([pair[1:] for pair in pairs] + [single[1:2] for single in singles], progress)
-    findings, rows = Findings(), range(len(names))
-    for part in (slice(len(pairs)), slice(len(pairs), None)):
-        weigh_signals(findings, rows[part], examined[part], names[part])
-    unpaired = [reason for _, _, reason in singles]
-    findings.add(rows[len(pairs) :], [CERTAIN * bool(reason) for reason in unpaired], lambda at: unpaired[at] or "")
-    return worst_first(findings.table(names).assign(seconds=[sample.sides[0].seconds for sample in examined]))
+    samples, findings = _examined(folder, target, encoding, progress), Findings()
+    for sides in (2, 1):
+        own = {
+            row: one.examined for row, one in enumerate(samples) if one.examined and len(one.examined.sides) == sides
+        }
+        weigh_signals(findings, list(own), list(own.values()))
+    seconds = [one.examined.sides[0].seconds if one.examined else 0.0 for one in samples]
+    said = {row: (one.entry.text, seconds[row]) for row, one in enumerate(samples) if one.entry}
+    weigh_transcripts(findings, list(said), list(said.values()))
+    faults = [(row, *fault) for row, one in enumerate(samples) for fault in one.faults]
+    findings.add([row for row, _, _ in faults], [strength for _, strength, _ in faults], lambda at: faults[at][2])
+    others = [] if against is None else _examined(against, None, encoding, progress)
+    partners = weigh_partners(findings, _partners(samples, others, os.fspath(against or "")))
+    names = [partners[row].name if row in partners else "" for row in range(len(samples))]
+    return worst_first(findings.table([one.name for one in samples]).assign(seconds=seconds, partner=names))

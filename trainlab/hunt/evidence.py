@@ -7,7 +7,7 @@ __all__ = ['MOST_CLIPS', 'Evidence', 'kept_evidence', 'keep_evidence', 'keep_cli
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
@@ -31,6 +31,9 @@ class Evidence:
     kinds: list[list[tuple[int, float, str]]]  # each: a place among `names`, a strength and its words
     traits: list[list[float]]  # for each name; the last is the distance from input to target
     labelled: bool = False
+    copies: list[tuple[str, str, str, bool]] = field(
+        default_factory=list
+    )  # a name; a copy's set, name, and if it is first
 
     def add_to(self, findings: Findings, rows: np.ndarray) -> None:
         """Add it to `findings`, in which its samples have `rows`."""

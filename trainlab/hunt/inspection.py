@@ -15,6 +15,7 @@ import torch
 from torch.utils.data import ConcatDataset, Subset
 
 from ..audio.checks import PROFILE_SIZE
+from ..audio.fingerprints import narrowed
 from ..data.batches import Failure
 from ..data.inputs import Keys
 from ..data.loading import torch_threads
@@ -22,6 +23,7 @@ from ..data.names import Naming
 from ..data.seeds import kept_generators, seed_at
 from ..data.structure import map_leaves
 from .audio_checks import Examined, examine, examine_files, weigh_signals
+from .duplicates import Sound, sound_in
 from .dynamics import Traits
 from .findings import CERTAIN, Findings, unusual
 from .transcripts import weigh_transcripts
@@ -206,17 +208,31 @@ class Inspection:
         table[rows[list(found)]] = list(found.values())
         return Traits(table[:, :-1], table[:, -1], self.labelled > 0.9 * len(self.arrays))
 
-    def weigh(self, findings: Findings, rows: np.ndarray, names: Sequence[str]) -> None:
-        """Add the evidence to `findings`, in which the dataset's samples have `rows` and `names`."""
+    def prints(self, names: Sequence[str]) -> dict[int, bytes]:
+        """The fingerprints of the samples that are sound, by index. Indexes that share a name or a file count once."""
+        found = self.files | self.waves
+        by_name = {names[index]: index for index in sorted(found, reverse=True)}
+        distinct = {id(found[index]): index for index in sorted(by_name.values(), reverse=True)}
+        return {index: found[index].prints for index in sorted(distinct.values())}
+
+    def sound(self, dataset: Any, index: int) -> Sound:
+        """What is compared of one of those."""
+        if index in self.files and (owner := owner_of(dataset, index, "audio_files")):
+            return sound_in(owner[0].audio_files(owner[1]))
+        with kept_generators():
+            waves = _waves(*(self._draw(dataset, index, 0) or ([], [])), bool(self.sample_rate))
+        return tuple(narrowed(wave.mean(0), self.sample_rate or 16000) for wave in waves) or (np.zeros(0),)
+
+    def weigh(self, findings: Findings, rows: np.ndarray, names: Sequence[str], varied: bool = False) -> None:
+        """Add the evidence to `findings`, in which the samples have `rows` and `names`. A classifier's are `varied`."""
         findings.add(rows[[index for index, _ in self.faults]], CERTAIN, lambda at: self.faults[at][1])
         weigh_transcripts(findings, rows[list(self.transcripts)].tolist(), list(self.transcripts.values()))
         for kind, scaled in ((self.files, False), (self.waves, True)):
             for sides in (1, 2):
                 own = {names[index]: index for index, sample in kind.items() if len(sample.sides) == sides}
                 samples = [kind[index] for index in own.values()]
-                weigh_signals(
-                    findings, rows[list(own.values())].tolist(), samples, list(own), intended=True, scaled=scaled
-                )
+                places = rows[list(own.values())].tolist()
+                weigh_signals(findings, places, samples, varied=varied, intended=True, scaled=scaled)
         rest = [index for index in self.arrays if index not in self.waves]
         broken = [index for index in rest if index in self.non_finite]
         if len(broken) <= max(len(rest) / 2, 4):  # if most have them, they are a mask

@@ -44,9 +44,8 @@ def recordings_of(dataset: Any, index: int, reasons: Iterable[str], seconds: flo
     """Up to `seconds` of each file of a sample, by role. None if the dataset does not name its files."""
     from trainlab.hunt.inspection import owner_of
 
-    if (owner := owner_of(dataset, index, "audio_files")) is None:
+    if not ((owner := owner_of(dataset, index, "audio_files")) and (paths := owner[0].audio_files(owner[1]))):
         return None
-    paths = owner[0].audio_files(owner[1])
     infos = {path: audio_info(path) for path in paths}
     start, length = 0.0, min(info.seconds for info in infos.values())
     if length > seconds:

@@ -17,9 +17,12 @@ import yaml
 
 from ..data.crops import crop_in_words
 from ..errors import TrainlabWarning, format_names, is_system_error
-from .dynamics import summarise, weigh_dynamics
+from .classifiers import Features, label_verdicts
+from .duplicates import Partner, weigh_partners
+from .dynamics import Dynamics, summarise, weigh_dynamics
 from .evidence import MOST_CLIPS, Evidence, keep_clips, keep_evidence, kept_evidence
 from .findings import CERTAIN, Findings, worst_first
+from .leaks import Sounds, about_leaks, copies_between
 from .recordings import recordings_of
 from ..loop.scores import AWAY, Scores
 from ..store import queries
@@ -45,6 +48,8 @@ class _Set:
     by_position: bool = False  # how the samples of a subset are named
     evidence: Evidence | None = None  # kept from before, until the dataset has been inspected
     inspected: bool = False
+    sounds: Sounds | None = None  # of the samples that were inspected
+    verdicts: pd.DataFrame | None = None  # on a classifier's labels, by name
 
 
 def _to_inspect(level: np.ndarray) -> list[int]:
@@ -89,7 +94,11 @@ def _inspect(one: _Set, level: np.ndarray, options: Mapping[str, Any], progress:
     names = [own_name(dataset, index) or name or naming.name(index) for index, name in enumerate(known.tolist())]
     places, findings = np.zeros(len(dataset), np.int64), Findings()
     places[looked] = np.arange(len(looked))
-    inspection.weigh(findings, places, names)
+    inspection.weigh(findings, places, names, varied=one.verdicts is not None)
+    heard = list(prints := inspection.prints(names))
+    one.sounds = Sounds(
+        [names[at] for at in heard], [*prints.values()], lambda at: inspection.sound(dataset, heard[at])
+    )
     one.evidence, one.inspected = Evidence([names[at] for at in looked], looked, findings.spelled_out(_SHOWN), []), True
     if traits := inspection.traits(places, len(looked)):
         one.evidence.traits, one.evidence.labelled = np.c_[traits.of_input, traits.distance].tolist(), traits.labelled
@@ -104,25 +113,57 @@ def _weigh_remarks(findings: Findings, remarks: Sequence[Remark], names: np.ndar
         findings.remark(row, one.reason)
 
 
-def _ranked_set(one: _Set, options: Mapping[str, Any], checks: bool, progress: bool) -> pd.DataFrame:
-    steps, values = (np.ascontiguousarray(one.records[name]) for name in ("step", "value"))
-    dynamics = summarise(steps, one.codes, values, len(one.names))
-    in_dataset = _inspect(one, dynamics.level, options, progress)
+def _weigh_labels(findings: Findings, verdicts: pd.DataFrame, names: np.ndarray) -> pd.DataFrame:
+    own = verdicts.reindex(pd.Index(names, dtype=object)).reset_index(drop=True).fillna({"verdict": "", "reason": ""})
+    findings.add(
+        np.arange(len(names)), own["strength"], lambda at: own["reason"].iat[at] or "its label is in some doubt"
+    )
+    return own[["label", "likely_label", "verdict"]]
+
+
+def _weigh_copies(findings: Findings, role: str, sets: Mapping[str, _Set], names: np.ndarray) -> pd.DataFrame:
+    def label(where: str, name: str) -> Any:
+        verdicts = sets[where].verdicts if where in sets else None
+        return None if verdicts is None else verdicts["label"].get(name)
+
+    copies, partners = evidence.copies if (evidence := sets[role].evidence) else [], []
+    rows = pd.Index(names).get_indexer(pd.Index([name for name, *_ in copies])).tolist()
+    for row, (name, where, other, is_earlier) in zip(rows, copies, strict=True):
+        labels = label(role, name), label(where, other)
+        partners.append((row, Partner(other, f"the {where} set" * (where != role), is_earlier, labels, where)))
+    chosen = weigh_partners(findings, partners)
+    columns = {"partner": [one.name for one in chosen.values()], "partner_set": [one.set for one in chosen.values()]}
+    return pd.DataFrame(columns, list(chosen), dtype=object).reindex(range(len(names)), fill_value="")
+
+
+def _dynamics(one: _Set, codes: np.ndarray, size: int) -> Dynamics:
+    return summarise(np.ascontiguousarray(one.records["step"]), codes, np.ascontiguousarray(one.records["value"]), size)
+
+
+def _ranked_set(
+    role: str, sets: Mapping[str, _Set], dynamics: Dynamics, in_dataset: list[str], checks: bool
+) -> pd.DataFrame:
+    one, findings, more = sets[role], Findings(), []
     evidence = one.evidence or Evidence([], [], [], [])
     groups = [one.names, [] if in_dataset == one.names else in_dataset, evidence.names, [f[0] for f in one.faults]]
     rows, names = pd.factorize(np.array([name for group in groups for name in group], dtype=object))
     recorded, _, inspected, faulty = np.split(rows, np.cumsum([len(group) for group in groups[:-1]]))
     if not np.array_equal(recorded, np.arange(len(names))):
-        dynamics = summarise(steps, recorded[one.codes], values, len(names))
-    findings = Findings()
+        dynamics = _dynamics(one, recorded[one.codes], len(names))
     if checks:
         evidence.add_to(findings, inspected)
-    weigh_dynamics(findings, dynamics, evidence.traits_among(inspected, len(names)))
+    if one.verdicts is None:
+        weigh_dynamics(findings, dynamics, evidence.traits_among(inspected, len(names)))
+    else:
+        more.append(_weigh_labels(findings, one.verdicts, names))
+    if checks and evidence.copies:
+        more.append(_weigh_copies(findings, role, sets, names))
     findings.add(faulty, [strength for _, strength, _ in one.faults], lambda at: one.faults[at][2])
     _weigh_remarks(findings, one.remarks, names)
     table = findings.table(names.tolist(), _SHOWN).assign(
         mean_loss=dynamics.mean_loss, variability=dynamics.variability
     )
+    table = pd.concat([table, *more], axis=1)
     return table.assign(note=_why_unchecked(one)) if checks and one.evidence is None else table
 
 
@@ -134,21 +175,31 @@ def _why_unchecked(one: _Set) -> str:
 
 
 def notes_in(table: pd.DataFrame) -> list[str]:
-    """What a table of suspects says about checks that were skipped."""
+    """What a table of suspects says about leaks, and about checks that were skipped."""
     return [note for note in table["note"].unique() if note] if "note" in table else []
 
 
-def _ranked(sets: Mapping[str, _Set], options: Mapping[str, Any], checks: bool, progress: bool) -> pd.DataFrame:
+def _ranked(
+    sets: Mapping[str, _Set], options: Mapping[str, Any], checks: bool, progress: bool, folder: RunFolder | None = None
+) -> pd.DataFrame:
+    dynamics = {role: _dynamics(one, one.codes, len(one.names)) for role, one in sets.items()}
+    in_datasets = {role: _inspect(one, dynamics[role].level, options, progress) for role, one in sets.items()}
+    copies = copies_between({role: one.sounds for role, one in sets.items() if one.sounds and checks})
     tables: list[pd.DataFrame] = []
     for role, one in sets.items():
-        table = _ranked_set(one, options, checks, progress)
+        if one.evidence and role in copies:
+            one.evidence.copies = copies[role]
+        table = _ranked_set(role, sets, dynamics[role], in_datasets[role], checks)
+        found = one.evidence.copies if one.evidence and checks and role != "train" else ()
+        if leaked := {name for name, where, _, _ in found if where == "train"}:
+            table["note"] = np.where(table["sample"].isin(leaked), about_leaks(folder, role, leaked), "")
         for earlier in tables:
             taken = table["sample"].isin(earlier["sample"])
             table.loc[taken, "sample"] = f"{role}/" + table.loc[taken, "sample"]
         table.insert(4, "set", role)
         tables.append(table)
     whole = worst_first(pd.concat([table for table in tables if len(table)] or tables[:1]))
-    return whole.fillna({"note": ""})
+    return whole.fillna(dict.fromkeys(["note", "verdict", "partner", "partner_set"], ""))
 
 # %% ../../nbs/hunt/suspects.ipynb #3089e8d3
 _PROVED = 10 * CERTAIN
@@ -215,12 +266,17 @@ def _trainer_options(folder: RunFolder) -> Mapping[str, Any]:
 
 
 def rank_suspects(
-    folder: RunFolder, datasets: Mapping[str, Any] | None = None, *, checks: bool = True, progress: bool = False
+    folder: RunFolder,
+    datasets: Mapping[str, Any] | None = None,
+    *,
+    checks: bool = True,
+    progress: bool = False,
+    features: Features | None = None,
 ) -> pd.DataFrame:
     """A run's samples, worst first: sample, score, flagged, reasons, set, mean_loss, variability.
 
     `datasets` maps "train", "valid" or "valid/<name>" to those of the run's datasets that are at hand. Without `checks`
-    they only say which losses are to be expected, and the ranking is the model's own.
+    they only say which losses are to be expected, and the ranking is the model's own. `features` gives a classifier's.
     """
     history, line = folder.history, folder.history.lineage()
     sets = {"train": _Set()}
@@ -247,7 +303,10 @@ def rank_suspects(
             stacklevel=2,
         )
     kept = {role: one for role, one in sets.items() if role.split("/")[0] in ("train", "valid")}
-    table = _ranked(kept, _trainer_options(folder), checks, progress)
+    if (verdicts := label_verdicts(folder, features)) is not None:
+        for role in kept.keys() & {*verdicts.index.unique("set")}:
+            kept[role].verdicts = verdicts.xs(role)
+    table = _ranked(kept, _trainer_options(folder), checks, progress, folder)
     for role, one in kept.items():
         if one.inspected and checks:
             _keep(folder, role, one, table[table["flagged"] & (table["set"] == role)].head(MOST_CLIPS))

@@ -27,6 +27,7 @@ from .distributed import SINGLE_PROCESS, Distributed
 from .inventory import evaluating
 from .logs import Logged, listening
 from .losses import Loss, as_loss
+from .measures import votes_on_device
 from .results import Result, as_result
 from .scores import Problem, Scores
 
@@ -223,6 +224,8 @@ class Evaluator:
             _add_loss(scores, f"{self.prefix}/loss", result.loss, names)
             if result.loss.values.shape == (len(batch.indexes),):
                 scores.losses.append((self.prefix, replace(batch, data=None), result.loss.values.float().cpu().numpy()))
+                if not self.windows and (votes := votes_on_device(result, len(batch.indexes))) is not None:
+                    scores.votes[self.prefix, tuple(batch.indexes)] = votes.tolist()
         if self.scorers and result.output is None:
             raise TrainlabError(
                 "Metrics need the model's output. Have the step return tl.Result(loss, output, target)."

@@ -37,7 +37,7 @@ class SampleRecorder(Plugin):
     def on_step(self, training: TrainState, step: Step) -> None:
         phase = step.phases[-1]
         for batch, values in phase.samples:
-            self._add(training, "train", batch, values)
+            self._add(training, "train", batch, values, phase.votes.get(batch.place))
         if len(phase.samples) < len(step.batches) and (cause := _why_unrecorded(step)):
             self._warn(training, "train", cause)
 
@@ -46,7 +46,7 @@ class SampleRecorder(Plugin):
             if batch.doubt:
                 self._warn(training, role, batch.doubt)
             else:
-                self._add(training, role, batch, values)
+                self._add(training, role, batch, values, scores.votes.get((role, tuple(batch.indexes))))
 
     def _warn(self, training: TrainState, role: str, cause: str) -> None:
         if cause not in self._warned and training.dist.is_main:
@@ -54,7 +54,7 @@ class SampleRecorder(Plugin):
             training.note(message := f"No loss is recorded for the samples of such {role} batches as this: {cause}.")
             warnings.warn(f"{message} trainer.scan() can rank them one at a time.", TrainlabWarning, stacklevel=1)
 
-    def _add(self, training: TrainState, role: str, batch: Batch, values: Any) -> None:
+    def _add(self, training: TrainState, role: str, batch: Batch, values: Any, votes: Any) -> None:
         if (writer := training.writer) is None:
             return
         indexes = batch.indexes
@@ -64,6 +64,8 @@ class SampleRecorder(Plugin):
             indexes = list(map(_number_for, batch.names))
             writer.names(role, zip(indexes, batch.names, strict=False))
         writer.samples(role, training.row_epoch, indexes, values)
+        if votes:
+            writer.votes(role, indexes, votes)
 
     def _note_names(self, writer: RunWriter, role: str, batch: Batch) -> None:
         """Store the names that are not the ones that their indexes had."""

@@ -36,6 +36,7 @@ class Scores(dict[str, float]):
         self.per_sample: dict[str, list[tuple[Sequence[str], np.ndarray]]] = defaultdict(list)
         self.sample_weights: dict[str, list[np.ndarray]] = defaultdict(list)  # of those, in the mean
         self.losses: list[tuple[str, Batch, np.ndarray]] = []  # by set; the batches are without their data
+        self.votes: dict[tuple[str, tuple[int, ...]], Any] = {}  # a classifier's, by the set and the batch's indexes
         self.asked: dict[str, set[str]] = defaultdict(set)  # by set: the names of the samples that were to be scored
         self.matrices: dict[str, np.ndarray] = {}
         self.sums: dict[str, tuple[float, float]] = {}
@@ -90,6 +91,7 @@ class Scores(dict[str, float]):
             self.asked[prefix] |= names
         self.problems += other.problems
         self.losses += other.losses
+        self.votes |= other.votes
         self.matrices |= other.matrices
 
     @property

@@ -48,6 +48,7 @@ class Phase:
     summed: bool = False
     spread: Spread | None = None  # of the first batch, on the steps at which it is looked at
     samples: list[tuple[Batch, list[float]]] = field(default_factory=list)  # the batches with a loss for each sample
+    votes: dict[Any, list[float]] = field(default_factory=dict)  # a classifier's, by the place of their batch
 
     @property
     def parameters(self) -> list[Tensor]:
@@ -77,6 +78,7 @@ class Phase:
         self.statistics = max((one.statistics for one in tallies), key=lambda size: (math.isnan(size), size))
         self.spread = next((one.spread for one in tallies if one.spread), None)
         values = {place: own for one in tallies for place, own in one.values.items()}
+        self.votes = {place: own for one in tallies for place, own in one.votes.items()}
         self.samples = [(batch, values[batch.place]) for batch in batches if batch.place in values and not batch.doubt]
         return weight
 

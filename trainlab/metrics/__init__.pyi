@@ -1,5 +1,6 @@
 from .base import Metric as Metric
 from .base import Score as Score
+from .classes import ClassScores as ClassScores
 from .folders import FolderScores as FolderScores
 from .folders import score_folders as score_folders
 from .intelligibility import STOI as STOI

@@ -33,7 +33,7 @@ class Recipe(ABC):
     """What a run records, to find its recipe again. It is set when the recipe is found by its name."""
     presets: Mapping[str, Mapping[str, Any]] = {}
     """Named sets of options, for `--config`."""
-    paths: Sequence[str] = ("init_from", "exclude")
+    paths: Sequence[str] = ("init_from", "exclude", "review")
     """The options that name files or folders. They are made absolute, so that a run resumes from anywhere."""
 
     @abstractmethod

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 GROUP = "trainlab.recipes"
 _BUILT_IN = {
     "asr": "trainlab.recipes.asr.recipe:ASR",
+    "classify": "trainlab.recipes.classify.recipe:Classify",
     "denoise": "trainlab.recipes.denoise.recipe:Denoise",
     "mesh": "trainlab.recipes.mesh.recipe:Mesh",
     "ocr": "trainlab.recipes.ocr.recipe:OCR",

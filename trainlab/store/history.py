@@ -26,6 +26,7 @@ _TABLES = {
     "previews": "item TEXT, role TEXT, kind TEXT, file TEXT, about TEXT, PRIMARY KEY (branch, step, item, role)",
     "matrices": "name TEXT, value TEXT, PRIMARY KEY (branch, name, step)",
     "samples": "role TEXT, first INT, data BLOB, PRIMARY KEY (branch, step, role)",
+    "votes": "role TEXT, data BLOB, PRIMARY KEY (branch, step, role)",
     "sample_scores": "name TEXT, list TEXT, data BLOB, PRIMARY KEY (branch, name, step)",
     "places": "first INT, data BLOB, PRIMARY KEY (branch, step)",
     "layers": "slot INT, data BLOB, PRIMARY KEY (branch, slot)",

@@ -24,6 +24,7 @@ from .history import Position
 from .pruning import Facts, read_facts, to_keep
 from .samples import Pending, packed, packed_places
 from .secrets import scrubbed
+from .votes import PendingVotes, packed_votes
 
 # %% ../../nbs/store/writer.ipynb #55c7fbcb
 class _Jobs:
@@ -94,6 +95,7 @@ class Rows:
         self.move_to(position)
         self._rows: dict[str, list[tuple[Any, ...]]] = defaultdict(list)
         self._samples: dict[str, list[Pending]] = defaultdict(list)
+        self._votes: dict[str, list[PendingVotes]] = defaultdict(list)
         self._places: list[tuple[Any, ...]] = []
 
     @property
@@ -131,6 +133,10 @@ class Rows:
         """Add the losses of a batch's samples."""
         self._samples[role].append((self.position.step, epoch, indexes, values))
 
+    def votes(self, role: str, indexes: Sequence[int], numbers: Any) -> None:
+        """Add a classifier's label, rival and margin for each of a batch's samples."""
+        self._votes[role].append((self.position.step, indexes, numbers))
+
     def place(self, epoch: int, offset: int, window: int, rows: Sequence[Sequence[int]] | None) -> None:
         """Say where in the data this step was, and which rows of its batches it used if not all."""
         self._places.append((self.position.step, epoch, offset, window, rows))
@@ -160,6 +166,9 @@ class Rows:
         while self._samples:
             role, pending = self._samples.popitem()
             self._rows["samples"].append((self.position.branch, pending[-1][0], role, *packed(pending)))
+        while self._votes:
+            role, votes = self._votes.popitem()
+            self._rows["votes"].append((self.position.branch, votes[-1][0], role, packed_votes(votes)))
         rows, self._rows = self._rows, defaultdict(list)
         return rows
 

@@ -45,6 +45,7 @@ from .from_lightning import from_lightning, with_optimizer
 from .inference import borrowed_weights, predict, record_test, score
 from .kernel import note_started, stop_leftovers
 from .launch import closing_line, note_trained, open_engine, short_path
+from .opinions import features_of, vote_out_of_fold
 from .replay import past_batches, replay_step, sample_named
 from .scan import scan
 from .seeding import choose_seed, users_seed
@@ -384,8 +385,10 @@ class Trainer:
         """
         return self._own_run().attach(self).fork(checkpoint, run_dir, **options)
 
-    def branched(self, run: Run, checkpoint: str | int, run_dir: Any, options: dict[str, Any]) -> "Trainer":
-        """The work of `fork`, for a run that this trainer fits."""
+    def branched(
+        self, run: Run, checkpoint: str | int, run_dir: Any, options: dict[str, Any], **more: Any
+    ) -> "Trainer":
+        """The work of `fork`, for a run that this trainer fits. `more` are the Trainer's options, even for a recipe."""
         lr = options.pop("lr", None)
         lengths = {key: options.pop(key) for key in _LENGTHS if key in options and not self.config.recipe}
         with self.paused():
@@ -407,6 +410,7 @@ class Trainer:
                 _say(*commands.set_lr(lr))
 
         with forking(run.folder, checkpoint, run_dir) as (hidden, place):
+            child.configure(**more)
             child.configure(run_dir=hidden, resume=True, goal=goal, allow_changes=[*child.config.allow_changes, "seed"])
             Trainer._command(child, set_up)  # opening it also records its options
         child.config.run_dir, child.run = place, Run(place).attach(child)
@@ -435,8 +439,8 @@ class Trainer:
         return self.model
 
     @contextmanager
-    def _using(self, checkpoint: str | int | None) -> Iterator[None]:
-        """A block in which the model has the weights to score: a checkpoint's, or else its own or their average."""
+    def using(self, checkpoint: str | int | None) -> Iterator[None]:
+        """A block in which the model has the weights to score: a `checkpoint`'s, or else its own or their average."""
         config, components = self.config, self.components
         with (
             self.paused(),
@@ -476,11 +480,11 @@ class Trainer:
             if self.engine and self.live and self.components.validators and dataset is None and checkpoint is None:
                 with kept_generators(self.components.device):
                     return self.engine.control.commands.validate()
-            return score(self.components, "valid", dataset, self._using(checkpoint))
+            return score(self.components, "valid", dataset, self.using(checkpoint))
 
     def test(self, dataset: Any = None, *, checkpoint: str | int | None = None) -> Scores:
         """Score the test sets, or `dataset`. The trainer's own test sets are recorded in a run that is not live."""
-        scores = score(self.components, "test", dataset, self._using(checkpoint))
+        scores = score(self.components, "test", dataset, self.using(checkpoint))
         at = self._weights_from if checkpoint is None else self._own_run().folder.checkpoint(checkpoint)
         if at is None and self.engine and self.status.name != "failed":
             at = Checkpoint(self.engine.state.branch, self.step)
@@ -491,7 +495,7 @@ class Trainer:
 
     def predict(self, dataset: Any, *, batch_size: int | None = None, checkpoint: str | int | None = None) -> Any:
         """The model's outputs in order, on the CPU: one tensor if they stack, else a list; a dict or tuple by field."""
-        with self._using(checkpoint):
+        with self.using(checkpoint):
             return predict(self.components, dataset, batch_size)
 
     def scan(self, dataset: Any = None, *, checkpoint: str | int | None = None) -> pd.DataFrame:
@@ -541,6 +545,15 @@ class Trainer:
         """Compute `step` on `batches` with `weights` and the `rest` of a checkpoint. It is traced, and undone."""
         with self.paused():
             return replay_step(self.components, step, batches, weights, carries, phase, rest)
+
+    def features(self, role: str, indexes: Sequence[int]) -> dict[int, Any]:
+        """What a classifier makes of some samples of a set, just before its scores, at the latest step."""
+        with self.using(None if self.engine and self._weights_from is None else "latest"):
+            return features_of(self.components, role, indexes)
+
+    def vote_out_of_fold(self, run: Run, folds: int) -> None:
+        """Train `folds` copies of `run`, and keep their votes there. This is the `folds` of `run.suspects`."""
+        vote_out_of_fold(self, run, folds)
 
     def past_batches(self, run: Run, step: int) -> list[Batch]:
         """The batches of a step of `run`, made again. This is `run.batch`."""

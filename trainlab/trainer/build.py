@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 from ..config import EvalSet, TrainerConfig, choose_device, named_optimizers
 from ..data.hub import collate_for
 from ..data.inputs import Keys, parameters_of
+from ..data.labels import classes_of
 from ..data.order import Cursor
 from ..data.seeds import kept_generators
 from ..data.shares import Share
@@ -32,6 +33,7 @@ from ..hunt.health import Health
 from ..hunt.layers import LayerRecorder
 from ..hunt.policies import Guard
 from ..hunt.quarantine import Quarantine, exclusions_of
+from ..hunt.review import read_review, relabel
 from ..loop.averaging import EMA
 from ..loop.batches import DistributedBatches
 from ..loop.distributed import SINGLE_PROCESS, Distributed, launched
@@ -122,8 +124,13 @@ class Components:
         self.step_fn = self._mixed(self._plain_step_fn)
         self.source = None if config.train is None else self._train_source()
         validators, self.testers = self.evaluators(config.valid, "valid"), self.evaluators(config.test, "test")
-        sources = {"train": self.source} | {validator.prefix: validator.source for validator in validators}
-        self.quarantine = Quarantine(sources, exclusions_of(config.exclude))
+        self.sources = sources = {"train": self.source} | {
+            validator.prefix: validator.source for validator in validators
+        }
+        self.review = [] if config.review is None else read_review(config.review)
+        rejected = [one.full_name for one in self.review if one.decision == "exclude"]
+        self.quarantine = Quarantine(sources, [*exclusions_of(config.exclude), *rejected])
+        relabel(sources, self.review, classes_of(config.train), config.target_key)
         self.validators = [replace(one, left_out=self.quarantine.leaves_out) for one in validators]
         self.read_log = ReadLog()
         self.guard: GuardPlugin | None = None
@@ -149,8 +156,8 @@ class Components:
             self._previews(),
         ]
         standard += [self.scaler, self.read_log, self.quarantine, self.guard.health if self.guard else None, self.guard]
-        own = [config.plugins] if isinstance(config.plugins, Plugin) else config.plugins
-        self.plugins: list[Plugin] = [*filter(None, standard), *own]
+        self.users_plugins = [config.plugins] if isinstance(config.plugins, Plugin) else config.plugins
+        self.plugins: list[Plugin] = [*filter(None, standard), *self.users_plugins]
         _by_name(self.plugins)
         valid = {prefix: one.dataset for prefix, one in eval_sets(config.valid, "valid").items()}
         self.tracking = Tracking(as_trackers(config.trackers), {"train": config.train} | valid)

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 import yaml
 
+from ..data.labels import classes_of
 from ..data.loading import Loader, tell_epoch
 from ..data.order import Cursor
 from ..errors import TrainlabError, TrainlabWarning, format_names, unknown_name
@@ -311,6 +312,7 @@ class Checkpointer:
         config, about = self.components.config, dict[str, Any]()
         if not self.read_only:
             about = {"recipe": config.recipe, "keep": vars(self.components.keep), "sample_rate": config.sample_rate}
+            about |= {"classes": classes} if (classes := classes_of(config.train)) else {}
         if self.is_new:
             about |= {"environment": environment(), "baseline": {}}
         if folder.exists() and folder.about()["status"] == "finished":

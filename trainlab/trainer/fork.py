@@ -49,7 +49,11 @@ def _copy_run(parent: RunFolder, at: Checkpoint, child: RunFolder) -> None:
             files += [
                 f"source/{path.name}" for path in parent.path.glob("source/*.py") if int(path.stem[-8:]) <= at.step
             ]
-            whole = [*parent.path.glob("recipe/*"), *parent.files_of([at, *earlier])]
+            whole = [
+                *parent.path.glob("recipe/*"),
+                *parent.path.glob("review/*.json"),
+                *parent.files_of([at, *earlier]),
+            ]
             files += [path.relative_to(parent.path).as_posix() for path in whole]
             for file in [*files, "options.yaml"]:
                 if ".." not in Path(file).parts and not Path(file).is_absolute():

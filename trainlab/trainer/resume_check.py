@@ -5,6 +5,7 @@ __all__ = ['trainer_options', 'declare', 'lacks_groups', 'as_it_stands', 'incomp
 
 # %% ../../nbs/trainer/resume_check.ipynb #abbd0671
 import difflib
+import zlib
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any
@@ -31,6 +32,11 @@ from .hyperparameters import Hyperparameters
 from .lightning_loop import TrainingStep
 
 # %% ../../nbs/trainer/resume_check.ipynb #6fe74c72
+def _relabelled(components: Components) -> str:
+    rows = sorted((one.full_name, one.label) for one in components.review if one.decision == "relabel")
+    return f"{len(rows)} samples, checksum {zlib.crc32(ascii(rows).encode()):08x}"
+
+
 def trainer_options(components: Components, threads: int, free: bool = True) -> dict[str, Any]:
     """The Trainer's options as they were resolved, and a few facts about its objects, as plain values."""
     config, monitor = components.config, components.monitor
@@ -45,6 +51,7 @@ def trainer_options(components: Components, threads: int, free: bool = True) -> 
     plugins = [type(plugin) for plugin in components.plugins]
     facts = {
         "ranks": launched()[1],
+        **({"relabelled": _relabelled(components)} if components.review else {}),
         "loader_batch_size": config.train.batch_size if isinstance(config.train, DataLoader) else None,
         "frozen_parameters": sum(weight.numel() for weight in config.model.parameters() if not weight.requires_grad),
         "scheduler_every": [schedule.every for schedule in components.schedules],
@@ -199,7 +206,9 @@ def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, tupl
     old, new = before["options"], now["options"]
     found = {name: (old[name], new[name]) for name in new if name in old and repr(old[name]) != repr(new[name])}
     found |= {
-        name: (old.get(name), new.get(name)) for name in sorted(old.keys() ^ new.keys()) if name.startswith("config.")
+        name: (old.get(name), new.get(name))
+        for name in sorted(old.keys() ^ new.keys())
+        if name.startswith(("config.", "relabelled"))
     }
     was, built = before.get("arguments", {}), now.get("arguments", {})
     found |= {name: (was[name], value) for name, value in built.items() if repr(was.get(name, value)) != repr(value)}

@@ -16,6 +16,8 @@ from IPython import get_ipython
 
 from ..errors import format_names
 from ..store import queries
+from ..store.votes import has_votes
+from .confusion import Confusion
 from .curves import Look, Reader, quantities, run_figures
 from .incidents import Incidents
 from .layers import Layers
@@ -167,7 +169,7 @@ class Dashboard(Following):
         self.controls = Controls(run, self.refresh, self._show_fork)
         self.bar, self.step = LookBar(self.refresh), StepPane(run)
         self.loss, self.others = (View(point=self._clicked, zoom=self.bar.zoom) for _ in range(2))
-        self.previews, self.suspects, self.incidents = Previews(run), Suspects(run), Incidents(run)
+        self.previews, self.suspects, self.incidents = Previews(run), Suspects(run, self._show_fork), Incidents(run)
         self.layers, self.kept, self.forks = Layers(run), View(), list[Dashboard]()
         keep = row(
             button("Write a report", lambda: self._keep("html")), button("Export CSV", lambda: self._keep("csv"))
@@ -175,7 +177,8 @@ class Dashboard(Following):
         curves = widgets.VBox([self.bar, self.loss, self.step, self.others])
         about = widgets.VBox([keep, self.kept, self.details])
         panes = {"Curves": curves, "Previews": self.previews, "Suspects": self.suspects, "Incidents": self.incidents}
-        panes |= {"Layers": self.layers, "Details": about}
+        self.confusion = Confusion(run)
+        panes |= {"Confusion": self.confusion, "Layers": self.layers, "Details": about}
         panes |= {title: UsersTab(run, draw) for title, draw in users_tabs.items()}
         self.tabs, self._drawers = Tabs(panes, self._tab_opened), {curves: self._curves, about: self._details}
         self.body.children = [self.head, self.fault, self.controls, self.tabs]
@@ -205,6 +208,7 @@ class Dashboard(Following):
         self.controls.refresh(self.status, self.reader.about, self.blocked)
         count = queries.incident_count(self.reader.history)[0]
         self.tabs.annotate("Incidents", f"({count:,})" * bool(count))
+        self.tabs.offer("Confusion", has_votes(self.reader.history))
         self.layers.read(at_leisure=self.status in LIVE)
         self.tabs.annotate("Layers", f"({len(self.layers.findings)})" * bool(self.layers.findings))
         pane = self.tabs.panes[self.tabs.selected]

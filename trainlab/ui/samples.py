@@ -136,6 +136,7 @@ class SamplePane(widgets.VBox):
         self.release = button("Release", lambda: self._set("release"), "trainer.release(name)")
         self.title.layout.flex = "1 1 300px"
         super().__init__([row(self.title, self.said, self.quarantine, self.release), self.view])
+        self.add_class("tl-sample")
         set_shown(self, False)
 
     def show(

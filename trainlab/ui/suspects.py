@@ -4,6 +4,7 @@
 __all__ = ['sample_map', 'notes', 'with_states', 'Suspects']
 
 # %% ../../nbs/ui/suspects.ipynb #3b3f48a7
+from collections.abc import Callable
 from typing import Any
 
 import ipywidgets as widgets
@@ -13,8 +14,9 @@ from ..store.series import MAX_POINTS
 from .figures import COLOURS, RED, Figure, figure, trace
 from .markup import plotly_text
 from .pages import Block, charts, text
-from .samples import SamplePane, left_out
-from .views import Table, View, button, row, trouble
+from .review import ReviewBar, with_decisions
+from .samples import SamplePane, in_full, left_out
+from .views import Table, View, button, row, set_shown, trouble
 
 # %% ../../nbs/ui/suspects.ipynb #a7321bc1
 def _within_reach(values: pd.Series) -> pd.Series:
@@ -54,7 +56,7 @@ def sample_map(suspects: pd.DataFrame, selected: int | None = None) -> Figure:
 
 # %% ../../nbs/ui/suspects.ipynb #6dd52025
 def notes(suspects: pd.DataFrame) -> list[Block]:
-    """What a table of suspects says about checks that were skipped."""
+    """What a table of suspects says about leaks, and about checks that were skipped."""
     from trainlab.hunt.suspects import notes_in
 
     return [text(note, "tl-flag") for note in notes_in(suspects)]
@@ -67,15 +69,18 @@ def with_states(run: Any, suspects: pd.DataFrame) -> pd.DataFrame:
 
 
 class Suspects(widgets.VBox):
-    """The pane of a run's suspects."""
+    """The pane of a run's suspects. `on_fork` is given the run of a fork with the review's decisions."""
 
-    def __init__(self, run: Any) -> None:
+    def __init__(self, run: Any, on_fork: Callable[[Any], object] = bool) -> None:
         self.run, self.ranked = run, False
         self.table, self.said = Table(self._select), View()
         self.map = View(point=lambda value, **_: self.table.select(value))
-        self.sample = SamplePane(run, after=self.refresh)
+        self.sample, self.partner = (SamplePane(run, after=self.refresh) for _ in range(2))
+        self.review = ReviewBar(run, self.table, self._fill, on_fork)
         again = button("Rank again", self.rank, "run.suspects()")
-        super().__init__([row(again, self.said), row(self.table, self.map, css="tl-columns"), self.sample])
+        lists, samples = (row(*two, css="tl-columns") for two in [(self.table, self.map), (self.sample, self.partner)])
+        super().__init__([row(again, self.said), lists, self.review, samples])
+        self.add_class("tl-review")
         self._suspects, self._quarantined = pd.DataFrame(), set[str]()
 
     def rank(self) -> None:
@@ -89,6 +94,7 @@ class Suspects(widgets.VBox):
         counts = f"{self._suspects['flagged'].sum():,} of {len(self._suspects):,} samples are flagged at step {step:,}."
         self.said.show(text(f"{counts} Select a row or a point to play it."), *notes(self._suspects))
         self.table.selected = None
+        self.review.offer(has_labels="label" in self._suspects)
         self._fill()
         self.map.show(charts(sample_map(self._suspects)))
 
@@ -100,8 +106,14 @@ class Suspects(widgets.VBox):
 
     def _fill(self) -> None:
         self._quarantined, rows = set(self.run.quarantined()), self._suspects
-        self.table.fill(with_states(self.run, rows), ["sample", "set", "score", "mean_loss", "state", "reasons"])
+        rows = with_decisions(self.run, with_states(self.run, rows))
+        rows["state"] = rows["decision"].mask(rows["decision"] == "", rows["state"])
+        self.table.fill(rows, ["sample", "set", "score", "mean_loss", "state", "reasons"])
 
     def _select(self, chosen: pd.Series) -> None:
         self.map.show(charts(sample_map(self._suspects, self.table.selected)))
         self.sample.show(chosen["sample"], chosen["set"], chosen["reasons"])
+        self.review.suggest(chosen.get("likely_label"))
+        set_shown(self.partner, False)
+        if partner := chosen.get("partner"):
+            self.partner.show(in_full(self.run, partner, chosen["partner_set"]), chosen["partner_set"])

@@ -22,6 +22,7 @@ class Tabs(widgets.VBox):
     def __init__(self, panes: Mapping[str, widgets.Widget], opened: Callable[[], object] = bool) -> None:
         self.panes, self.opened, self.selected = dict(panes), opened, next(iter(panes))
         self._notes: dict[str, str] = {}
+        self._hidden: set[str] = set()
         self.bar = View(tab=self.select)
         super().__init__([self.bar, *panes.values()])
         self._draw()
@@ -37,8 +38,14 @@ class Tabs(widgets.VBox):
         self._notes[title] = note
         self._draw()
 
+    def offer(self, title: str, is_offered: bool) -> None:
+        """Show a tab's title, or leave it out."""
+        self._hidden = self._hidden - {title} if is_offered else self._hidden | {title}
+        self._draw()
+
     def _draw(self) -> None:
-        labels = [(title, f"{title} {self._notes.get(title, '')}".strip()) for title in self.panes]
+        titles = [title for title in self.panes if title not in self._hidden]
+        labels = [(title, f"{title} {self._notes.get(title, '')}".strip()) for title in titles]
         self.bar.show({"type": "tabs", "tabs": labels, "selected": self.selected})
         for title, pane in self.panes.items():
             set_shown(pane, title == self.selected)

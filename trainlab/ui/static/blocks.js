@@ -260,6 +260,66 @@ function tabs(root, host) {
         Object.assign(button, { role: "tab", textContent: label, ariaSelected: title === block.selected });
         button.onclick = () => host.send({ event: "tab", title });
       });
+      while (root.children.length > block.tabs.length) root.lastChild.remove();
+    },
+  };
+}
+
+// Takes a review's keys while the focus is anywhere in its pane. Space and P play the sample and its partner.
+function keys(root, host) {
+  root.className = "tl-quiet tl-keys";
+  root.tabIndex = 0;
+  let block;
+  const pane = () => root.closest(".tl-review");
+  const inside = (event) => pane()?.contains(event.target) && !event.target.closest("input, select, textarea");
+  function pressed(event) {
+    if (!inside(event) || event.ctrlKey || event.metaKey || event.altKey) return;
+    const key = event.key.length === 1 ? event.key.toLowerCase() : event.key, side = [" ", "p"].indexOf(key);
+    if (key === " " && event.target.closest("button")) return;
+    if (side >= 0) pane().querySelectorAll(".tl-sample")[side]?.querySelector(".tl-player .tl-button")?.click();
+    else if (!block.keys.includes(key)) return;
+    else if (!event.repeat || key.startsWith("Arrow")) host.send({ event: "key", key });
+    event.preventDefault();
+    event.stopPropagation();
+    root.focus({ preventScroll: true });
+  }
+  // A table is drawn anew when a row is chosen, which would lose the focus.
+  const clicked = (event) => inside(event) && event.target.closest("tbody") && root.focus({ preventScroll: true });
+  window.addEventListener("keydown", pressed, true);
+  window.addEventListener("click", clicked, true);
+  return {
+    update(next) {
+      block = next;
+      root.textContent = block.hint;
+    },
+    remove() {
+      window.removeEventListener("keydown", pressed, true);
+      window.removeEventListener("click", clicked, true);
+    },
+  };
+}
+
+// A confusion matrix, with a button in each cell that has samples.
+function matrix(root, host) {
+  root.className = "tl-scroll";
+  return {
+    update(block) {
+      root.replaceChildren();
+      const grid = add(root, "table", "tl-matrix"), head = add(grid, "tr");
+      add(head, "th", "tl-quiet", "labelled ↓  predicted →");
+      for (const name of block.names) add(add(head, "th", "tl-upright"), "span", "", name);
+      block.counts.forEach((counts, label) => {
+        const line = add(grid, "tr");
+        add(line, "th", "", block.names[label]);
+        counts.forEach((count, predicted) => {
+          const cell = add(line, "td");
+          if (!count) return;
+          const button = add(cell, "button", "", count), share = 15 + (60 * count) / block.totals[label];
+          button.style.background = `color-mix(in srgb, var(--tl-${label === predicted ? "accent" : "bad"}) ${share}%, transparent)`;
+          button.title = `${count} labelled ${block.names[label]} and predicted ${block.names[predicted]}`;
+          button.onclick = () => host.send({ event: "cell", label, predicted });
+        });
+      });
     },
   };
 }
@@ -291,7 +351,7 @@ function pulse(root) {
 
 // Keeps `root` showing a list of blocks. `host.send` takes the user's actions, and `host.plotly` promises plotly.js.
 function mount(root, host) {
-  const kinds = { html, charts, player, table, tabs, pulse }, slots = [];
+  const kinds = { html, charts, player, table, tabs, keys, matrix, pulse }, slots = [];
   const drop = (from) => slots.splice(from).forEach((slot) => { slot.view.remove?.(); slot.node.remove(); });
   root.classList.add("tl-blocks");
   return (blocks) => {
