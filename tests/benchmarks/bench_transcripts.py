@@ -1,7 +1,7 @@
 """How well the `asr` recipe's suspects find wrong transcripts, with its defaults.
 
-3% of the rows get another row's transcript. The corpus's own faults, which are remarks in brackets, are taken out first.
-Give `prompts` or `digits` (six other speakers, at 8 kHz) to run one alone. Each takes about seven minutes.
+3% of the rows get another row's transcript. The corpus's own faults, which are remarks in brackets, are taken out
+first. Give `prompts` or `digits` (six other speakers, at 8 kHz) to run one alone. Each takes about seven minutes.
 """
 
 import random
@@ -26,7 +26,7 @@ def digits():
 
 
 def measure(texts, folder):
-    draw, right = random.Random(0), dict(texts)
+    draw, right = random.Random(1), dict(texts)
     wrong = draw.sample(list(texts), round(0.03 * len(texts)))
     for file in wrong:
         others = [text for text in right.values() if tl.metrics.wer(text, right[file]) > 0]

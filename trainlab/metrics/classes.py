@@ -11,7 +11,7 @@ import numpy as np
 
 # %% ../../nbs/metrics/classes.ipynb #2b29a368
 class ClassScores:
-    """`accuracy`, `macro_f1` and `recall/<class>` over a whole set, from logits for the `classes`, which are their names.
+    """`accuracy`, `macro_f1` and `recall/<class>` over a whole set, from logits for the named `classes`.
 
     A target is a class's number, or a row of 0 and 1 for several labels. Then a logit above zero says yes, and a sample
     is accurate if all of its labels are right. A class that is neither labelled nor predicted is left out.

@@ -42,7 +42,7 @@ class ReviewBar(widgets.VBox):
             "ArrowDown": lambda: self._move(1),
             "ArrowUp": lambda: self._move(-1),
         }
-        self.keys, self.said = View(key=lambda key: self._act(self._actions[key])), View()
+        self.keyboard, self.said = View(key=lambda key: self._act(self._actions[key])), View()
         self._relabelling = row(self._button("Relabel as", self._actions["r"], "relabel(sample, label)"), self.label)
         buttons = [
             self._button("Keep", self._actions["k"], "keep(sample)"),
@@ -51,7 +51,7 @@ class ReviewBar(widgets.VBox):
             self._button("Export the decisions", self._export, "export()"),
             button("Fork with them", lambda: self._act(self._fork), "run.fork_reviewed().start()"),
         ]
-        super().__init__([row(*buttons), self.keys, self.said])
+        super().__init__([row(*buttons), self.keyboard, self.said])
         self.offer(has_labels=False)
 
     def _button(self, words: str, action: Callable[[], object], call: str) -> widgets.Button:
@@ -62,7 +62,7 @@ class ReviewBar(widgets.VBox):
         set_shown(self._relabelling, has_labels)
         self.label.options = self.run.folder.about().get("classes", [])
         hint = _HINT + (", R relabels." if has_labels else ".")
-        self.keys.show(
+        self.keyboard.show(
             {"type": "keys", "hint": hint, "keys": [key for key in self._actions if has_labels or key != "r"]}
         )
 

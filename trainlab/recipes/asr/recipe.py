@@ -102,20 +102,21 @@ class _Listener(Plugin):
         if not (training.writer and training.finished and self._has_trained):
             return
         training.writer.wait()
-        table = Run(training.writer.folder.path).suspects(checks=False).dropna(subset="mean_loss")
-        worst, remarks = {*table["sample"].head(min(10 + len(table) // 10, 300))}, []
+        table = Run(training.writer.folder.path).suspects(checks=False)
+        worst, remarks = table.set_index("sample")["mean_loss"].nlargest(min(10 + len(table) // 10, 300)), []
         with training.averaged(), evaluating(training.model):
             for role, manifest in self._data.items():
-                for entry, _, heard in self._heard(training.model, manifest.select(worst).entries):
+                for entry, _, heard in self._heard(training.model, manifest.select(worst.index).entries):
                     reason = f"the model heard “{heard}”, and the transcript is “{entry.text}”"
-                    remarks.append((role, entry.name, _mismatch(heard, entry.text), reason))
+                    strength = min(_mismatch(heard, entry.text) * worst[entry.name], 9)
+                    remarks.append((role, entry.name, strength, reason))
         training.remark("heard", remarks)
 
 
 def _mismatch(heard: str, text: str) -> float:
-    """A strength from 0 for the same characters to 2 for none in common."""
+    """From 0 for the same characters to 1 for none in common."""
     shorter, longer = sorted((normalize_text(side).replace(" ", "") for side in (heard, text)), key=len)
-    return 2 * cer(shorter, longer) if longer else 0.0
+    return cer(shorter, longer) if longer else 0.0
 
 # %% ../../../nbs/recipes/asr/recipe.ipynb #8b9283f8
 _DEFAULTS = {

@@ -4,6 +4,7 @@
 __all__ = ['LONGEST', 'Clip', 'read_clips', 'split_clips', 'usual_form', 'LabelledClips']
 
 # %% ../../../nbs/recipes/classify/data.ipynb #52103e54
+import hashlib
 import os
 import re
 import unicodedata
@@ -19,7 +20,7 @@ import torch
 
 from ... import Manifest, TrainlabError, TrainlabWarning
 from ...audio import AudioError, audio_info, find_audio
-from ...data import Entry, held_out, note_crop
+from ...data import Entry, note_crop
 from ...utils import format_names, unknown_name
 
 # %% ../../../nbs/recipes/classify/data.ipynb #dfc12d8d
@@ -84,6 +85,13 @@ def _grouped(clip: Clip, pattern: str) -> Clip:
     return clip._replace(group=found[found.lastindex or 0])
 
 # %% ../../../nbs/recipes/classify/data.ipynb #03035bbe
+def _drawn(keys: Sequence[str], fraction: float, seed: int) -> list[str]:
+    if not 0 < fraction < 1:
+        raise TrainlabError(f"data.valid_fraction must lie between 0 and 1, not {fraction}.")
+    lots = sorted(keys, key=lambda key: hashlib.sha256(ascii((seed, key)).encode()).digest())
+    return lots[: max(round(fraction * len(keys)), 1)]
+
+
 def split_clips(clips: Sequence[Clip], fraction: float, seed: int) -> tuple[list[Clip], list[Clip]]:
     """The clips to train on, and about `fraction` of them to validate on."""
     groups, by_class = defaultdict(list), defaultdict(list)
@@ -95,7 +103,7 @@ def split_clips(clips: Sequence[Clip], fraction: float, seed: int) -> tuple[list
         labels = {clip.labels for clip in own}
         by_class[own[0].labels if len(labels) == 1 == len(own[0].labels) else ()].append(key)
     left, valid = Counter(label for clip in clips for label in clip.labels), set[str]()
-    for key in sorted(key for keys in by_class.values() if len(keys) > 1 for key in held_out(keys, fraction, seed)):
+    for key in (key for keys in by_class.values() for key in _drawn(keys, fraction, seed)):
         taken = Counter(label for clip in groups[key] for label in clip.labels)
         if all(left[label] > count for label, count in taken.items()):
             left, valid = left - taken, valid | {key}

@@ -51,7 +51,7 @@ def _masked(levels: Tensor, share: float) -> Tensor:
 
 
 class MelNetwork(nn.Module):
-    """A small classifier, whose frames are `hop` seconds apart. SpecAugment blanks up to the share `masking` of each axis."""
+    """A small classifier, with frames `hop` seconds apart. SpecAugment blanks up to `masking` of each axis."""
 
     def __init__(self, classes: int, sample_rate: int, hop: float, channels: int = 16, masking: float = 0.2) -> None:
         super().__init__()

@@ -220,10 +220,12 @@ class Classify(Recipe):
     def finish(self, trainer: Trainer, run: Run) -> str:
         summary = run.summary()
         accuracy, f1 = (summary["best"].get(f"valid/{name}", np.nan) for name in ("accuracy", "macro_f1"))
-        said = f"At step {summary['best_step']} it gets {accuracy:.1%} of the held-out clips right, with a macro-F1 of {f1:.3f}."
+        lines = [f"At step {summary['best_step']} its held-out accuracy is {accuracy:.1%}, and its macro-F1 {f1:.3f}."]
         if "test" in trainer.datasets():
-            said += f" On a speaker that it has never heard, it gets {trainer.test(checkpoint='best')['test/accuracy']:.1%}."
-        return f"{said}\nTo classify: trainlab predict {run.path} FILE...\nTo check the labels: trainlab suspects {run.path}"
+            unheard = trainer.test(checkpoint="best")["test/accuracy"]
+            lines.append(f"On a speaker that it has never heard, its accuracy is {unheard:.1%}.")
+        lines.append(f"To classify: trainlab predict {run.path} FILE...")
+        return "\n".join([*lines, f"To check the labels: trainlab suspects {run.path}"])
 
     def predict(
         self,
