@@ -59,7 +59,7 @@ def test_it_resumes_exactly_and_then_needs_neither_the_base_nor_the_data(tmp_pat
     for part in make(tmp_path):
         part.save_pretrained(tmp_path / "base")
     words = [f"model.name={tmp_path / 'base'}", f"data.path={manifest(tmp_path)}", f"model.lora={lora}"]
-    words += ["batch_size=2", "previews=1", "model.gradient_checkpointing=true", "scheduler.warmup=0"]
+    words += ["batch_size=2", "previews=1", "model.gradient_checkpointing=true", "scheduler.name=none"]
     for name, steps in [("whole", 4), ("parts", 2), ("parts", 4)]:
         outcome = captured("train", "asr", "--run-dir", tmp_path / name, f"steps={steps}", *words)
         assert outcome.status == 0, outcome

@@ -2,8 +2,8 @@
 
 # %% auto #0
 __all__ = ['can_export', 'choose_device', 'ctc_losses', 'evaluating', 'format_names', 'from_pretrained', 'full_precision',
-           'generator_at', 'is_export', 'keep_pretrained', 'kept_generators', 'load_from_file', 'quietly', 'require',
-           'torch_threads', 'unknown_name', 'write_atomic']
+           'generator_at', 'is_export', 'keep_pretrained', 'kept_generators', 'load_from_file', 'quietly',
+           'release_memory', 'require', 'torch_threads', 'unknown_name', 'write_atomic']
 
 # %% ../nbs/utils.ipynb #5e7fd131
 from .config import choose_device as choose_device
@@ -18,6 +18,7 @@ from .errors import unknown_name as unknown_name
 from .loop.inventory import evaluating as evaluating
 from .loop.losses import ctc_losses as ctc_losses
 from .loop.precision import full_precision as full_precision
+from .processes import release_memory as release_memory
 from .recipe_kit.hub import from_pretrained as from_pretrained
 from .recipe_kit.hub import keep_pretrained as keep_pretrained
 from .recipe_kit.hub import quietly as quietly
@@ -38,6 +39,7 @@ _all_ = [
     "kept_generators",
     "load_from_file",
     "quietly",
+    "release_memory",
     "require",
     "torch_threads",
     "unknown_name",

@@ -1,6 +1,6 @@
 """A LoRA step of Whisper in a bare loop, in the Hugging Face Trainer and in trainlab: its time, and the peak memory.
 
-Each takes 10 steps on the same batch of four clips, in a process of its own, three times in turn. The first two steps
+Each takes 8 steps on the same batch of two clips, in a process of its own, three times in turn. The first two steps
 are not timed. The LoRA is in the encoder's attention and in the decoder's.
 """
 
@@ -17,7 +17,7 @@ import peft
 import torch
 import transformers
 
-STEPS, BATCH, ROUNDS = 10, 4, 3
+STEPS, BATCH, ROUNDS = 8, 2, 3
 
 
 def parts():

@@ -4,7 +4,9 @@
 __all__ = ['ASR']
 
 # %% ../../../nbs/recipes/asr/recipe.ipynb #ca64a043
+import math
 import os
+import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -20,10 +22,10 @@ from ... import Manifest, Plugin, Recipe, Result, Run, Step, Trainer, TrainlabEr
 from ...audio import AudioError, find_audio
 from ...data import held_out
 from ...metrics import CER, WER, cer, normalize_text
-from ...options import COMMON_OPTIONS, Maybe, flat, group, trainer_arguments
+from ...options import COMMON_OPTIONS, Maybe, group, trainer_arguments
 from .models import Speech, adapted, load_recogniser
 from .transcribing import transcribe_clips, transcribe_file
-from ...utils import choose_device, evaluating, format_names, keep_pretrained
+from ...utils import choose_device, evaluating, format_names, keep_pretrained, release_memory
 
 # %% ../../../nbs/recipes/asr/recipe.ipynb #c21b4fac
 def _usable(manifest: Manifest, speech: Speech) -> Manifest:
@@ -49,7 +51,8 @@ def _datasets(options: Mapping[str, Any], speech: Speech) -> dict[str, Manifest]
     whole = read(options["path"] or tl.data_samples() / "prompts")
     if options["valid_path"]:
         return {"train": whole, "valid": read(options["valid_path"])}
-    held = held_out(whole.names, options["valid_fraction"], options["split_seed"])
+    spoken = [entry.name for entry in whole.entries if not re.fullmatch(r"[\[(<][^][()<>]*[])>]", entry.text or "")]
+    held = held_out(spoken or whole.names, options["valid_fraction"], options["split_seed"])
     return {"train": whole.select({*whole.names} - held), "valid": whole.select(held)}
 
 
@@ -68,6 +71,7 @@ class _Batches:
     def valid_step(self, model: nn.Module, batch: dict[str, Any]) -> Result:
         inputs = {key: value for key, value in batch.items() if key not in ("target", "seconds")}
         heard, loss = self.speech.transcribe(model, inputs, max(batch["seconds"]))
+        release_memory()
         return Result(loss, heard, batch["target"])
 
 # %% ../../../nbs/recipes/asr/recipe.ipynb #9e1c4030
@@ -91,6 +95,7 @@ class _Listener(Plugin):
 
     def on_step(self, training: TrainState, step: Step) -> None:
         self._has_trained = True
+        release_memory()
 
     def on_preview(self, training: TrainState) -> None:
         if training.writer:
@@ -120,18 +125,17 @@ def _mismatch(heard: str, text: str) -> float:
 
 # %% ../../../nbs/recipes/asr/recipe.ipynb #8b9283f8
 _DEFAULTS = {
-    "steps": Maybe(int, 120),
-    "batch_size": 8,
+    "batch_size": 4,
     "clip_norm": Maybe(float, 1.0),
     "valid_subset": Maybe(int, 100),
-    "validate_every": "60 steps",
-    "scheduler.steps": 120,
+    "validate_every": "500 steps",
+    "scheduler.steps": Maybe(int),
     "scheduler.warmup": 10,
     "previews": 4,
     "model.name": "openai/whisper-tiny",
     "model.language": "en",
     "model.lora": True,
-    "model.lora_rank": 8,
+    "model.lora_rank": 32,
     "model.lora_targets": Maybe(str),
     "model.gradient_checkpointing": False,
     "data.path": Maybe(str),
@@ -143,8 +147,16 @@ _DEFAULTS = {
 }
 
 
+def _with_length(options: Mapping[str, Any], samples: int) -> dict[str, Any]:
+    """Unless told otherwise, train for one epoch but at least 100 steps. Fit the schedule to the length."""
+    per_epoch = math.ceil(samples / max(options["batch_size"] * options["accumulate"], 1))
+    steps = options["steps"] or (options["epochs"] or 0) * per_epoch or max(per_epoch, 100)
+    is_given = any(options[key] is not None for key in ("steps", "epochs", "minutes", "patience"))
+    return {**options, "scheduler.steps": options["scheduler.steps"] or steps} | ({} if is_given else {"steps": steps})
+
+
 def _rebuilt(run: Run) -> tuple[Any, Speech]:
-    options = group(flat(run.options["config"]), "model")
+    options = run.options["config"]["model"]
     model, speech = load_recogniser(str(run.path / "recipe"), options["language"], weights=False)
     model.name_or_path = model.config.name_or_path = options["name"]  # which an adapter gives as its base
     return adapted(model, speech, options), speech
@@ -172,6 +184,7 @@ class ASR(Recipe):
         data, batches = _datasets(group(options, "data"), speech), _Batches(speech)
         model = adapted(base, speech, group(options, "model"))
         seconds = np.nan_to_num([data["train"].seconds(index) for index in range(len(data["train"]))])
+        options = _with_length(options, len(data["train"]))
         return Trainer(
             model,
             **data,
