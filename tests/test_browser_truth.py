@@ -264,3 +264,40 @@ def test_a_sweep(notebook_of):
     panel.tab("Options")
     (plot := panel.root.locator("[data-key='valid/loss by lr']")).scroll_into_view_if_needed()
     expect(plot.locator(".point")).to_have_count(6)
+
+
+MESSY = """
+import shutil
+for word in ("one", "six", "zero"):
+    shutil.copytree(tl.data_samples() / "digits" / word, f"messy/{word}", ignore=shutil.ignore_patterns("*_1?.flac"))
+shutil.copy("messy/six/theo_02.flac", "messy/one/twin.flac")
+options = {"data.path": "messy", "steps": 60, "batch_size": 16, "model.channels": 8, "export": False}
+tl.recipe("classify", options, run_dir="reviewed").start()
+"""
+
+
+def test_suspects_are_reviewed_from_the_keyboard_and_a_confusion_is_played(notebook_of, lab_folder):
+    notebook = notebook_of(MESSY, viewport={"width": 1366, "height": 1500})
+    panel, keys = Panel(notebook.run("messy")), notebook.page.keyboard
+    panel.reaches("finished")
+    panel.tab("Confusion")
+    panel.root.get_by_title(re.compile("labelled zero and predicted zero")).click()
+    expect(panel.root.locator(".tl-sample:visible .tl-heading").first).to_contain_text("zero/")
+    expect(panel.button("Play recording")).to_be_visible()
+    if folder := os.environ.get("TRAINLAB_SCREENSHOTS"):
+        notebook.page.screenshot(path=Path(folder, "confusion.png"))
+
+    panel.tab("Suspects")
+    panel.root.get_by_role("cell", name="one/twin.flac", exact=True).click()
+    expect(panel.root.locator(".tl-sample:visible .tl-player")).to_have_count(2)
+    played = notebook.page.evaluate_handle("() => ({count: 0})")
+    played.evaluate("own => addEventListener('trainlab-play', () => own.count++)")
+    keys.press("Space"), keys.press("p")
+    assert played.evaluate("own => own.count") == 2
+    review = tl.Run(lab_folder / "reviewed").review
+    for count, key in enumerate("xk", 1):
+        keys.press(key)
+        panel.until(lambda count=count: len(review.decisions) == count)
+    assert review.decisions[0][::2] == ("one/twin.flac", "exclude") and review.decisions[1].decision == "keep"
+    panel.button("Fork with them").click()
+    expect(panel.root.get_by_text("The fork is training below")).to_be_visible()

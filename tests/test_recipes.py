@@ -13,6 +13,7 @@ BRIEF = {
     "denoise": ["batch_size=3", "data.seconds=0.5", "metrics=[si_sdr]"],
     "samplernn": ["batch_size=3", "data.seconds=0.1", "window=64", "generate.count=0"],
     "ocr": ["batch_size=3", "export=false"],
+    "classify": ["batch_size=3", "export=false"],
     "mesh": ["batch_size=3", "data.frequencies=32"],
 }
 

@@ -24,6 +24,7 @@ def test_precisions(name, precision, tmp_path):
 def test_a_recipe_waits_once_a_step_and_trains_what_the_cpu_does(recipe, tmp_path, meter):
     options = read_words(BRIEF[recipe]) | {"steps": 14, "valid_subset": 2, "progress": False}
     options |= {"mesh": {"data.cache": tmp_path / "cache"}, "ocr": {"model.dropout": 0.0}}.get(recipe, {})
+    options |= {"model.masking": 0.0, "model.dropout": 0.0} if recipe == "classify" else {}  # which draw on the device
     runs, counts = {}, []
     for device in ("cpu", "sim"):
         trainer = tl.recipe(recipe, options | {"device": device}, run_dir=tmp_path / device)

@@ -53,7 +53,9 @@ def _masked(levels: Tensor, share: float) -> Tensor:
 class MelNetwork(nn.Module):
     """A small classifier, with frames `hop` seconds apart. SpecAugment blanks up to `masking` of each axis."""
 
-    def __init__(self, classes: int, sample_rate: int, hop: float, channels: int = 16, masking: float = 0.2) -> None:
+    def __init__(
+        self, classes: int, sample_rate: int, hop: float, channels: int = 16, masking: float = 0.2, dropout: float = 0.2
+    ) -> None:
         super().__init__()
         size, bands = 2 ** round(np.log2(0.032 * sample_rate)), 48 if sample_rate < 12000 else 64
         self.power = MelPower(librosa.filters.mel(sr=sample_rate, n_fft=size, n_mels=bands), round(hop * sample_rate))
@@ -71,7 +73,7 @@ class MelNetwork(nn.Module):
             nn.BatchNorm1d(8 * channels),
             nn.ReLU(),
         )
-        self.head = nn.Sequential(nn.Dropout(0.2), nn.Linear(16 * channels, classes))
+        self.head = nn.Sequential(nn.Dropout(dropout), nn.Linear(16 * channels, classes))
 
     def forward(self, audio: Tensor) -> Tensor:
         power = functional.pad(self.power(audio), (0, 16))

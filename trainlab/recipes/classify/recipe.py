@@ -54,7 +54,8 @@ class Mixup:
 def _model(form: Mapping[str, Any], options: Mapping[str, Any], kept: Path | None = None) -> nn.Module:
     if name := options["encoder"]:
         return PretrainedClassifier(len(form["classes"]), str(kept or name), options["train_encoder"], weights=not kept)
-    return MelNetwork(len(form["classes"]), form["sample_rate"], form["hop"], options["channels"], options["masking"])
+    own = {key: options[key] for key in ("channels", "masking", "dropout")}
+    return MelNetwork(len(form["classes"]), form["sample_rate"], form["hop"], **own)
 
 
 def _form_in(folder: Path) -> dict[str, Any]:
@@ -128,6 +129,7 @@ _DEFAULTS = {
     "export": True,
     "model.channels": 16,
     "model.masking": 0.2,
+    "model.dropout": 0.2,
     "model.encoder": Maybe(str),
     "model.train_encoder": False,
     "data.path": Maybe(str),
