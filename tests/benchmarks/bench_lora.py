@@ -1,7 +1,8 @@
 """A LoRA step of Whisper in a bare loop, in the Hugging Face Trainer and in trainlab: its time, and the peak memory.
 
-Each takes 8 steps on the same batch of two clips, in a process of its own, three times in turn. The first two steps
-are not timed. The LoRA is in the encoder's attention and in the decoder's.
+Each takes 15 steps on the same batch of two clips, in a process of its own, three times in turn. The last six are
+timed, since trainlab measures the layers at steps 2, 4 and 8. The LoRA is in the encoder's attention and in the
+decoder's.
 """
 
 import json
@@ -17,7 +18,7 @@ import peft
 import torch
 import transformers
 
-STEPS, BATCH, ROUNDS = 8, 2, 3
+STEPS, BATCH, ROUNDS = 15, 2, 3
 
 
 def parts():
@@ -59,7 +60,7 @@ def measure(name):
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         LOOPS[name](model, optimizer, data, folder)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    print(json.dumps([(times[-1] - times[1]) / (STEPS - 2), peak]))
+    print(json.dumps([(times[-1] - times[-7]) / 6, peak]))
 
 
 def main():

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ..data.structure import tensors_in
+from ..processes import release_memory
 from ..torch_internals import is_compiled, outside_dispatch_modes, parameter_table, running_node
 
 # %% ../../nbs/hunt/activations.ipynb #455b6e5c
@@ -169,6 +170,8 @@ class Activations:
         output = given if isinstance(given, Tensor) else next(iter(tensors_in(given)), None)
         if output is None or not is_plain(output):
             return
+        if output.is_cpu and output.nbytes > 2**22:  # small results that are kept among large ones fragment the heap
+            release_memory()
         output, found = output.detach(), self.outputs.setdefault(name, Outputs())
         if isinstance(layer, _WITH_UNITS) and output.ndim > 1:
             axis = 1 if isinstance(layer, _CHANNELS_FIRST) else -1

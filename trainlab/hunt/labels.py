@@ -14,14 +14,19 @@ import pandas as pd
 from .findings import unusual
 
 # %% ../../nbs/hunt/labels.ipynb #198e3492
-def summarise_votes(votes: np.ndarray, rows: np.ndarray) -> pd.DataFrame:
+_BY_HEART = 15  # visits
+
+
+def summarise_votes(votes: np.ndarray, rows: np.ndarray, is_trained_on: bool = True) -> pd.DataFrame:
     """By row, from records in order of step: index, label, margin, visits, and its usual rival with its wins."""
     last = np.full(rows.max(initial=-1) + 1, -1)
     last[rows] = np.arange(len(rows))
     present, latest = np.flatnonzero(last >= 0), votes[last]
     counted = votes["label"] == latest["label"][rows]
     votes, rows = votes[counted], rows[counted]
-    weights = np.minimum((votes["step"] + 1.0) / (0.3 * votes["step"].max(initial=0) + 1), 1)
+    share = min(_BY_HEART * len(present) / max(len(votes), 1), 1) if is_trained_on else 1
+    times = (votes["step"] + 1.0) / (share * votes["step"].max(initial=0) + 1)
+    weights = np.minimum(times / 0.3, 1) / np.maximum(times, 1) ** 2
     total = np.bincount(rows, weights * np.tanh(votes["margin"].astype(np.float32) / 2))[present]
     table = pd.DataFrame({name: latest[name][present] for name in ("index", "label", "rival")}, present).assign(
         margin=total / np.maximum(np.bincount(rows, weights)[present], 0.5), visits=np.bincount(rows)[present], wins=0
@@ -66,7 +71,7 @@ _BORDER = 0.3
 def _limit(doubts: np.ndarray) -> float:
     crowd = float(np.mean(np.abs(doubts) < _BORDER))
     highest = min(0.55 + 6 * crowd, 0.9)
-    limits = np.arange(0.4, highest, 0.025)
+    limits = np.arange(0.25, highest, 0.025)
     return next(
         (float(one) for one in limits if np.mean(doubts > one) >= 0.8 * crowd / (2 * _BORDER) * (1 - one)), highest
     )

@@ -119,7 +119,9 @@ class PretrainedClassifier(nn.Module):
     def _states(self, audio: Tensor) -> list[Tensor]:
         if self.power is None:
             scaled = (audio - audio.mean(1, keepdim=True)) / (audio.var(1, correction=0, keepdim=True) + 1e-7).sqrt()
-            return list(self.encoder(functional.pad(scaled, (200, 200)), output_hidden_states=True).hidden_states)
+            return list(self.encoder(functional.pad(scaled, (200, 200)), output_hidden_states=True).hidden_states)[
+                -len(self.mixture) :
+            ]
         levels, encoder = self.power(audio)[:, :, :3000].clamp(min=1e-10).log10(), self.encoder
         levels = (levels.maximum(levels.amax((1, 2), keepdim=True) - 8) + 4) / 4
         frames = functional.gelu(encoder.conv2(functional.gelu(encoder.conv1(levels)))).transpose(1, 2)
