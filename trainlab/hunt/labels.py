@@ -70,7 +70,7 @@ _BORDER = 0.3
 
 def _limit(doubts: np.ndarray) -> float:
     crowd = float(np.mean(np.abs(doubts) < _BORDER))
-    highest = min(0.55 + 6 * crowd, 0.9)
+    highest = min(0.55 + 6 * crowd, 0.9, max(float(np.quantile(doubts, 0.997)), 0.5))
     limits = np.arange(0.25, highest, 0.025)
     return next(
         (float(one) for one in limits if np.mean(doubts > one) >= 0.8 * crowd / (2 * _BORDER) * (1 - one)), highest
@@ -90,6 +90,7 @@ def judge_labels(table: pd.DataFrame, classes: Sequence[str] = ()) -> pd.DataFra
 
     table = table.reindex(columns=[*{*table.columns, "own_share", "other", "other_share", "distance"}])
     doubts = ((table["other_share"] - table["own_share"] - table["margin"]) / 2).fillna(-table["margin"]).to_numpy()
+    doubts = np.maximum(doubts, -table["margin"].to_numpy() - 0.1)
     limit, far = _limit(doubts), unusual(np.log(table["distance"].to_numpy(float) + 0.01), math.log(1.5), spreads=3)
     strengths = np.where(
         doubts > limit, 1 + 3 * (doubts - limit) / (1 - limit), 0.999 * ((doubts + 1) / (limit + 1)) ** 2
@@ -99,7 +100,7 @@ def judge_labels(table: pd.DataFrame, classes: Sequence[str] = ()) -> pd.DataFra
     is_unlike = (far >= 1) & ~((doubts > limit) & (table["other"] == table["rival"]) & (table["other_share"] > 0.8))
     verdicts = np.select([is_unlike, doubts > limit, doubts > -_BORDER], [UNLIKE, WRONG, AMBIGUOUS], "")
     reasons, guesses = np.full(len(table), "", object), np.full(len(table), None, object)
-    for at in np.flatnonzero(verdicts != ""):
+    for at in np.flatnonzero(verdicts != "").tolist():
         row, guess = {name: table[name].iat[at] for name in table}, called(likely.iat[at])
         evidence = f"{called(row['rival'])} won in {row['wins']} of {row['visits']} visits"
         if row["other_share"] > 0:

@@ -117,12 +117,13 @@ def read_review(path: str | os.PathLike[str]) -> list[Decision]:
 
 def relabel(sources: Mapping[str, Any], decisions: Sequence[Decision], classes: Sequence[str], target_key: str) -> None:
     """Have the sources of batches, by set, give the labels that were decided on."""
+    from trainlab.data.loading import Loader  # here, so that a dashboard opens without torch
     from trainlab.hunt.quarantine import names_in
 
     for role in {one.set for one in decisions if one.decision == "relabel"}:
         own = [one for one in decisions if one.set == role and one.decision == "relabel"]
         labels = {unicodedata.normalize("NFC", one.sample): class_number(one.label, classes) for one in own}
-        if not hasattr(source := sources.get(role), "relabel"):
+        if not isinstance(source := sources.get(role), Loader):
             raise TrainlabError(f"The review relabels samples of the {role} set, which is absent or is a stream.")
         if (known := names_in(source)) is not None and (unknown := sorted(labels.keys() - known)):
             raise TrainlabError(f"The review relabels {format_names(unknown)}, which the {role} set does not have.")

@@ -305,7 +305,7 @@ def rank_suspects(
     kept = {role: one for role, one in sets.items() if role.split("/")[0] in ("train", "valid")}
     if (verdicts := label_verdicts(folder, features)) is not None:
         for role in kept.keys() & {*verdicts.index.unique("set")}:
-            kept[role].verdicts = verdicts.xs(role)
+            kept[role].verdicts = pd.DataFrame(verdicts.xs(role))
     table = _ranked(kept, _trainer_options(folder), checks, progress, folder)
     for role, one in kept.items():
         if one.inspected and checks:

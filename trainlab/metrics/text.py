@@ -99,7 +99,7 @@ def differing_words(text: str, reference: str) -> tuple[list[tuple[str, bool]], 
     sides = [one.split() for one in (text, reference)]
     parts = [[(at, part) for at, word in enumerate(side) for part in normalize_text(word).split()] for side in sides]
     wrong: tuple[set[int], set[int]] = set(), set()
-    for edit in Levenshtein.opcodes(*([part for _, part in side] for side in parts)):  # type: ignore[call-overload]
+    for edit in Levenshtein.opcodes(*([part for _, part in side] for side in parts)):
         if edit.tag != "equal":
             wrong[0].update(at for at, _ in parts[0][edit.src_start : edit.src_end])
             wrong[1].update(at for at, _ in parts[1][edit.dest_start : edit.dest_end])

@@ -140,7 +140,7 @@ def from_lightning(config: TrainerConfig) -> TrainerConfig:
     data = config.train if lightning_base(config.train, "LightningDataModule") else config.datamodule
     _name_what_is_left(module, data, bool(config.compile))
     rank, ranks = launched()
-    facts = {"global_rank": rank, "is_global_zero": not rank, "world_size": ranks, "num_devices": ranks, "num_nodes": 1}
+    facts: dict[str, Any] = {"global_rank": rank, "is_global_zero": not rank, "world_size": ranks}
     facts |= {"base": base, "datamodule": data, "logger": None, "loggers": [], "sanity_checking": False}
     loop = LightningLoop(facts | {"accumulate_grad_batches": config.accumulate})
     with loop.attached(module, 0):

@@ -85,7 +85,7 @@ def _unseen_margins(child: Any, held: pd.DataFrame) -> dict[int, float]:
         raise TrainlabError("An out-of-fold pass needs a training set that can be indexed.")
     with child.using(None):
         scores = made[0].score(child.model, Scores())
-    found = {}
+    found: dict[int, float] = {}
     for (_, own), numbers in scores.votes.items():
         found |= dict(zip([made[1][at] for at in own], np.tanh(np.array(numbers[2::3]) / 2).tolist(), strict=True))
     return found

@@ -54,12 +54,9 @@ class Confusion(widgets.VBox):
         set_shown(self.set, len(steps) > 1)
         if not steps:
             self.view.show(text("There is no validation yet."))
-        elif (
-            self._shown != (wanted := (self.set.value, steps.get(self.set.value), history.position().branch))
-            and wanted[1]
-        ):
-            self._shown = wanted
-            self._draw(*wanted[:2])
+        elif (role := self.set.value) in steps and self._shown != (now := (role, steps[role], history.position()[0])):
+            self._shown = now
+            self._draw(role, steps[role])
 
     def _draw(self, role: str, step: int) -> None:
         self._predictions = table = latest_predictions(self.run, role, step)

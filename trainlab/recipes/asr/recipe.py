@@ -31,7 +31,7 @@ from ...utils import choose_device, evaluating, format_names, keep_pretrained, r
 def _usable(manifest: Manifest, speech: Speech) -> Manifest:
     if all(entry.text is None for entry in manifest.entries):
         raise TrainlabError(f"{manifest.path} has no transcripts. Call their column text, or set data.text_column.")
-    refused, kept = defaultdict(list), []
+    refused, kept = defaultdict[str, list[str]](list), list[str]()
     for index, entry in enumerate(manifest.entries):
         why = speech.objection(entry.text, manifest.seconds(index)) if entry.text else "no transcript"
         (refused[why] if why else kept).append(entry.name)
@@ -187,7 +187,8 @@ class ASR(Recipe):
         options = _with_length(options, len(data["train"]))
         return Trainer(
             model,
-            **data,
+            train=data["train"],
+            valid=data["valid"],
             **trainer_arguments(model, options, "valid/wer", "min"),
             collate_fn=batches,
             lengths=None if base.config.model_type == "whisper" else seconds.tolist(),

@@ -191,7 +191,7 @@ class Classify(Recipe):
         classes = sorted({label for clip in clips["train"] for label in clip.labels})
         several = any(len(clip.labels) > 1 for own in clips.values() for clip in own)
         form = {"classes": classes, "several": several, "sample_rate": rate, "hop": 0.01 if seconds < 1.5 else 0.02}
-        data = {
+        data: dict[str, Any] = {
             role: LabelledClips(own, classes, several, rate, seconds if role == "train" else None)
             for role, own in clips.items()
         }
