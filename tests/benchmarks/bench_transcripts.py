@@ -1,7 +1,7 @@
 """How well the `asr` recipe's suspects find wrong transcripts, with its defaults.
 
 3% of the rows get another row's transcript. The corpus's own faults, which are remarks in brackets, are taken out
-first. Give `prompts` or `digits` (six other speakers, at 8 kHz) to run one alone. Each takes about seven minutes.
+first. Give `prompts` or `digits` (six other speakers, at 8 kHz) to run one alone. Each takes about six minutes.
 """
 
 import random
@@ -22,7 +22,7 @@ def prompts():
 
 
 def digits():
-    return {file: file.parent.name for file in sorted((tl.data_samples() / "digits").glob("*/*_[0-7].flac"))}
+    return {file: file.parent.name for file in sorted((tl.data_samples() / "digits").glob("*/*_0[0-7].flac"))}
 
 
 def measure(texts, folder):

@@ -25,10 +25,10 @@ _MOST_COMPARED = 20_000
 
 
 def _by_name(votes: np.ndarray, codes: np.ndarray, names: Sequence[str], is_trained_on: bool) -> pd.DataFrame:
-    """The summary of some votes by the names of their samples. `codes` gives each vote's place in `names`."""
-    rows, distinct = pd.factorize(np.array(names, dtype=object))
-    table = summarise_votes(votes, rows[codes], is_trained_on)
-    return table.set_axis(pd.Index(distinct[table.index], dtype=object, name="sample"))
+    """The summary of some votes by their samples' names. Of the indexes that share a name, the worst speaks for it."""
+    table = summarise_votes(votes, codes, is_trained_on).sort_values("margin", kind="stable")
+    own = pd.Index(np.array(names, dtype=object)[table.index], dtype=object, name="sample")
+    return table.set_axis(own)[~own.duplicated()]
 
 
 def recorded_labels(folder: RunFolder) -> pd.DataFrame | None:

@@ -47,7 +47,7 @@ class Findings:
         self._remarks: dict[int, list[str]] = {}
 
     def remark(self, row: int, words: str) -> None:
-        """Words that come first among a sample's reasons if it has any, however weak their own evidence."""
+        """Words that are among a sample's reasons if it has any, however weak their own evidence."""
         self._remarks.setdefault(row, []).append(words)
 
     def add(self, rows: Any, strengths: Any, words: str | Callable[[int], str]) -> None:
@@ -84,8 +84,8 @@ class Findings:
                 told.setdefault(int(rows[at]), []).append((-strengths[at], words(at)))
         reasons = _empty_lists(len(names))
         for row, found in told.items():
-            texts = [*self._remarks.get(row, ()), *(text for _, text in sorted(found))]
-            reasons[row] = list(dict.fromkeys(texts))[:_MOST_REASONS]
+            strongest_first = list(dict.fromkeys(text for _, text in sorted(found)))[:_MOST_REASONS]
+            reasons[row] = list(dict.fromkeys([*strongest_first, *self._remarks.get(row, ())]))
         columns = {"score": np.where(flagged, score, np.tanh(score)), "flagged": flagged}
         return pd.DataFrame(
             {"sample": pd.Series(names, dtype=object), **columns, "reasons": pd.Series(reasons, dtype=object)}

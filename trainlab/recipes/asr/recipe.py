@@ -114,7 +114,7 @@ class _Listener(Plugin):
                 for entry, _, heard in self._heard(training.model, manifest.select(worst.index).entries):
                     reason = f"the model heard “{heard}”, and the transcript is “{entry.text}”"
                     strength = min(_mismatch(heard, entry.text) * worst[entry.name], 9)
-                    remarks.append((role, entry.name, strength, reason))
+                    remarks += [(role, entry.name, strength, reason)] if strength else []
         training.remark("heard", remarks)
 
 
