@@ -6,16 +6,19 @@ import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, default_collate
 
 import trainlab as tl
 
 EPOCHS, SAMPLES, BATCH = 3, 16, 4
+OPAQUE = "not simply one of torch's stock losses"  # the warning for an own loss of several terms
 SPOILED = 5  # the sample that holds NaN, when one does
 NAN_TOKEN = 31  # which no text has, unless it is spoiled
 
@@ -105,7 +108,7 @@ def sgd(model, lr=0.05):
 
 
 def plain_loop(setup, keep=lambda item: True):
-    """Train as a user would without trainlab. Returns the last validation loss."""
+    """Train as a user would without trainlab. Returns the last validation loss, by token if it is the model's."""
     model, optimizer, step = setup.model, setup.optimizer, 0
     train, valid = setup.loader(True, keep), setup.loader(False, keep)
     switched = [one for one in (model, optimizer) if hasattr(one, "eval")]
@@ -126,12 +129,15 @@ def plain_loop(setup, keep=lambda item: True):
             setup.after_step(step := step + 1)
         for one in switched:
             one.eval()
-        with torch.no_grad():
+        with torch.no_grad(), mock.patch.object(nn.functional, "cross_entropy", wraps=cross_entropy) as stock:
             losses = [setup.loss(model, batch).item() for batch in valid]
         for one in switched:
             one.train()
         setup.after_epoch(epoch + 1)
-    return np.mean(losses)
+    by_token = not (setup.options.keys() & {"loss_fn", "train_step"} or setup.warning == OPAQUE) and stock.called
+    return np.average(
+        losses, weights=[int((call.args[1] >= 0).sum()) for call in stock.mock_calls] if by_token else None
+    )
 
 
 class Hooks(tl.Plugin):

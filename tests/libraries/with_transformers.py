@@ -4,7 +4,7 @@ import peft
 import tokenizers
 import torch
 import transformers as hf
-from differential import NAN_TOKEN, SAMPLES, SPOILED, Setup, noise, sgd
+from differential import NAN_TOKEN, OPAQUE, SAMPLES, SPOILED, Setup, noise, sgd
 
 import trainlab as tl
 
@@ -165,7 +165,7 @@ def peft_prompt_tuning(spoiled):
 def peft_adalora_with_its_rank_allocator(spoiled):
     config = peft.AdaLoraConfig(task_type="CAUSAL_LM", init_r=4, target_r=2, tinit=1, tfinal=2, total_step=12)
     setup = adapted(config, spoiled)
-    setup.after_step = setup.model.base_model.update_and_allocate
+    setup.after_step, setup.warning = setup.model.base_model.update_and_allocate, OPAQUE
     return setup
 
 

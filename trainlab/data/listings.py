@@ -4,6 +4,7 @@
 __all__ = ['HEADERS', 'Record', 'is_audio', 'find_manifest', 'read_records']
 
 # %% ../../nbs/data/listings.ipynb #548c7cff
+import itertools
 import json
 import os
 import re
@@ -82,8 +83,10 @@ def _from_table(
     table = table._replace(rows=[row for row in table.rows if not re.match(r"\s*(#\s|sep=)", row.cells[0])])
     if not (rows := table.rows):
         return
-    headers = [cell.strip() for cell in rows[0].cells]
-    if known & {*map(_plain, headers)} and not any(is_audio(cell) for cell in headers):
+    above = itertools.takewhile(lambda row: not any(is_audio(cell.strip()) for cell in row.cells), rows[:20])
+    if heads := [at for at, row in enumerate(above) if known & {*map(_plain, row.cells)}]:  # a title may come first
+        rows = rows[heads[0] :]
+        headers = [cell.strip() for cell in rows[0].cells]
         while not headers[-1]:
             headers.pop()
         meanings, rows = _meanings(file, headers, chosen), [row for row in rows[1:] if row.cells != rows[0].cells]

@@ -92,9 +92,7 @@ def judge_labels(table: pd.DataFrame, classes: Sequence[str] = ()) -> pd.DataFra
     doubts = ((table["other_share"] - table["own_share"] - table["margin"]) / 2).fillna(-table["margin"]).to_numpy()
     doubts = np.maximum(doubts, -table["margin"].to_numpy() - 0.1)
     limit, far = _limit(doubts), unusual(np.log(table["distance"].to_numpy(float) + 0.01), math.log(1.5), spreads=3)
-    strengths = np.where(
-        doubts > limit, 1 + 3 * (doubts - limit) / (1 - limit), 0.999 * ((doubts + 1) / (limit + 1)) ** 2
-    )
+    strengths = np.interp(doubts, [-1, -_BORDER, limit, limit + 1e-9, 1], [0, 0.7, 0.999, 1, 4])
     outvoted = table["other_share"] > table["wins"] / table["visits"]
     likely = table["other"].where(outvoted, table["rival"])
     is_unlike = (far >= 1) & ~((doubts > limit) & (table["other"] == table["rival"]) & (table["other_share"] > 0.8))

@@ -161,7 +161,7 @@ class OwnLoss:
         count = len(call.rows.values)
         told = size in (1, count) or (self._in_order and not count % size)
         loss = _by_sample(call.rows, size) if told else _as_a_whole(call.rows)
-        loss.terms = result.loss.terms
+        loss.terms, loss.elements = result.loss.terms, call.scalar  # so that one batch has the model's own gradient
         if result.output is None and len(call.output) == size == count:
             return Result(loss, call.output, call.target)
         return replace(result, loss=loss)
