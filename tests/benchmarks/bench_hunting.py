@@ -6,14 +6,10 @@ Run with `python tests/benchmarks/bench_hunting.py`. It takes about five minutes
 import tempfile
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 import torch
 from planted import DEVELOPED, HELD_OUT, LISTED, planted, write_pairs
-from sklearn.datasets import load_digits
 from sklearn.metrics import average_precision_score
-from torch import nn
-from torch.utils.data import TensorDataset
 
 import trainlab as tl
 from trainlab.data.pairs import PairedAudio
@@ -64,18 +60,6 @@ def speech(faults, reverberant, seed):
     return figures, [kinds[name] for name in missed]
 
 
-def digits(share, seed):
-    images, labels = load_digits(return_X_y=True)
-    rng = np.random.default_rng(seed)
-    wrong = rng.permutation(len(labels))[: round(share * len(labels))]
-    labels[wrong] = (labels[wrong] + rng.integers(1, 10, len(wrong))) % 10
-    torch.manual_seed(seed)
-    model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
-    dataset = TensorDataset(torch.tensor(images / 16, dtype=torch.float32), torch.tensor(labels))
-    with tempfile.TemporaryDirectory() as folder:
-        return measured(folder, model, nn.CrossEntropyLoss(), dataset, set(map(str, wrong)), 15, batch_size=32)[0]
-
-
 def main():
     rows = []
     for title, faults, reverberant, seeds in CASES:
@@ -84,8 +68,6 @@ def main():
             rows.append({"case": title, **figures})
             shown = ", ".join(f"{name} {value:.2f}" for name, value in figures.items())
             print(f"{title}, seed {seed}: {shown}; not flagged: {', '.join(sorted(missed)) or 'none'}", flush=True)
-    for title, share in (("digits, 5% wrong labels", 0.05), ("digits, no wrong labels", 0)):
-        rows += [{"case": title, **digits(share, seed)} for seed in range(3)]
     print(pd.DataFrame(rows).groupby("case", sort=False).mean().round(2).to_string(na_rep=""))
 
 
