@@ -358,7 +358,9 @@ def test_metrics_that_comet_refuses_are_sent_again(tmp_path):
     assert comet_points(server) == points(run)
 
 
-def test_only_the_closing_checkpoints_stay_in_wandb(server, tmp_path):
+def test_only_the_closing_checkpoints_stay_in_wandb(server, tmp_path, monkeypatch):
+    monkeypatch.setattr("trainlab.trackers.plugin._BRIEF_SECONDS", 0)  # so that sending begins at the first step
+
     def until_uploaded():
         deadline = time.monotonic() + WAIT
         while not any(one["committed"] for one in server.artifacts) and time.monotonic() < deadline:
@@ -379,3 +381,15 @@ def test_comet_online_resumes_its_experiment(tmp_path):
     assert comet_points(server) == points(run)
     assert any(preview(run, "output", 8) in request.get("body", b"") for _, request in server.posts)
     assert not holding(run.path, KEY)
+
+
+def test_text_reaches_tensorboard_and_wandb_as_text(server, tmp_path):
+    class Transcripts(tl.Plugin):
+        def on_preview(self, training):
+            training.writer.preview("call", {"output": tl.text_media("press <b>two", "Press one.")})
+
+    trackers = [tl.TensorBoard(wait=WAIT), tl.WandB(wait=WAIT, suspects=0)]
+    run = tones(tmp_path / "run", trackers=trackers, plugins=[Transcripts()]).fit(steps=2)
+    (events,) = run.path.glob("trackers/**/*tfevents*")
+    assert b"hypothesis: press [<b>two]" in events.read_bytes()
+    assert any(b"reference: Press [one.]\nhypothesis: press [&lt;b&gt;two]" in blob for blob in server.blobs.values())

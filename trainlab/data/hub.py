@@ -6,7 +6,7 @@ __all__ = ['is_from_hub', 'column_name', 'collate_for']
 # %% ../../nbs/data/hub.ipynb #e36b6ada
 import functools
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch.utils.data import Subset
@@ -47,8 +47,8 @@ def column_name(dataset: Any, index: int) -> str | None:
     return None if _names[dataset] is None else str(_names[dataset][index].as_py())
 
 # %% ../../nbs/data/hub.ipynb #c9be0329
-def _only(wanted: Collection[str], collate_fn: Callable[[list[Any]], Any], items: list[Any]) -> Any:
-    return collate_fn([{key: value for key, value in item.items() if key in wanted} for item in items])
+def _as_taken(names: Mapping[str, str], collate_fn: Callable[[list[Any]], Any], items: list[Any]) -> Any:
+    return collate_fn([{names[key]: value for key, value in item.items() if key in names} for item in items])
 
 
 def collate_for(dataset: Any, collate_fn: Any, keys: Keys) -> Any:
@@ -57,8 +57,14 @@ def collate_for(dataset: Any, collate_fn: Any, keys: Keys) -> Any:
         dataset = dataset.dataset
     if not is_from_hub(dataset):
         return collate_fn
-    owner = getattr(collate_fn, "__module__", "") or ""
-    if owner.startswith("transformers.") and keys.parameters:
+    if (getattr(collate_fn, "__module__", "") or "").startswith("transformers.") and keys.parameters:
         extra = ("label", "label_ids", "special_tokens_mask", "offset_mapping", keys.target, *(keys.inputs or ()))
-        return functools.partial(_only, (*keys.parameters, *extra), collate_fn)
+        return functools.partial(_as_taken, {name: name for name in (*keys.parameters, *extra)}, collate_fn)
+    columns = {name: name for name in dataset.features or ()}
+    is_misnamed = (
+        "label" in columns.keys() - {keys.target, *keys.parameters}
+        and "labels" in keys.parameters.keys() - columns.keys()
+    )
+    if collate_fn is None and is_misnamed:
+        return functools.partial(_as_taken, columns | {"label": "labels"}, pad_collate)
     return collate_fn or pad_collate

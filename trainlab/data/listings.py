@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..audio.files import AUDIO_SUFFIXES
-from .tables import Table, read_table, read_text
+from .tables import TextTable, read_table, read_text
 from ..errors import TrainlabError, format_names, unknown_name
 
 # %% ../../nbs/data/listings.ipynb #c97c6df1
@@ -57,7 +57,7 @@ def is_audio(name: str) -> bool:
     return os.path.splitext(name)[1].lower() in AUDIO_SUFFIXES
 
 # %% ../../nbs/data/listings.ipynb #e3322380
-def _unheaded(table: Table, exists: Callable[[str], bool]) -> tuple[list[str], dict[str, str]]:
+def _unheaded(table: TextTable, exists: Callable[[str], bool]) -> tuple[list[str], dict[str, str]]:
     first = [row.cells for row in table.rows[:200]]
     width = max(min(map(len, first)), 2) if table.separator == "," else max(map(len, first))
     columns = [[cells[at].strip() for cells in first if at < len(cells)] for at in range(width)]

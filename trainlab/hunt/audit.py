@@ -16,7 +16,7 @@ from ..audio.files import find_audio, pair_folders
 from ..audio.fingerprints import narrowed
 from ..audio.io import AudioError
 from ..data.listings import is_audio
-from ..data.manifest import Entry, Manifest
+from ..data.manifest import Manifest, ManifestEntry
 from ..errors import TrainlabWarning, format_names
 from .audio_checks import Examined, examine, examine_files, weigh_signals
 from .duplicates import Partner, Sound, find_copies, sound_in, weigh_partners
@@ -51,7 +51,7 @@ class _Sample:
 
     name: str
     paths: tuple[Path, ...] = ()
-    entry: Entry | None = None
+    entry: ManifestEntry | None = None
     faults: list[tuple[float, str]] = field(default_factory=list)
     examined: Examined | None = None
 

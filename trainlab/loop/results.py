@@ -135,8 +135,6 @@ class Supervised:
         args, kwargs, target = self.keys.split(batch)
         if self._target_as and target is not None:
             kwargs.setdefault(self._target_as, target)
-        if self._target_as == "labels" and "labels" not in kwargs and "label" not in self.keys.parameters:
-            kwargs = {"labels" if name == "label" else name: value for name, value in kwargs.items()}  # the hub's name
         try:
             output = model(*args, **kwargs)
         except TypeError as error:

@@ -23,7 +23,7 @@ from ... import Export, Exported, Plugin, Recipe, Result, Run, Trainer, Trainlab
 from ...audio import AudioError, find_audio, read_blocks
 from ...metrics import ClassScores
 from ...options import COMMON_OPTIONS, Maybe, flat, group, trainer_arguments
-from .data import LONGEST, Clip, LabelledClips, read_clips, split_clips, usual_form
+from .data import LONGEST, LabelledClip, LabelledClips, read_clips, split_clips, usual_form
 from .model import MelNetwork, PretrainedClassifier
 from ...utils import can_export, is_export, keep_pretrained, write_atomic
 
@@ -146,7 +146,7 @@ _DEFAULTS = {
 }
 
 
-def _clips(options: Mapping[str, Any]) -> dict[str, list[Clip]]:
+def _clips(options: Mapping[str, Any]) -> dict[str, list[LabelledClip]]:
     clips = read_clips(options["path"] or tl.data_samples() / "digits", options)
     if options["valid_path"]:
         return {"train": clips, "valid": read_clips(options["valid_path"], options)}
@@ -154,7 +154,7 @@ def _clips(options: Mapping[str, Any]) -> dict[str, list[Clip]]:
         return dict(
             zip(["train", "valid"], split_clips(clips, options["valid_fraction"], options["split_seed"]), strict=True)
         )
-    parts: dict[str, list[Clip]] = {"train": [], "valid": [], "test": []}
+    parts: dict[str, list[LabelledClip]] = {"train": [], "valid": [], "test": []}
     for clip in clips:
         speaker, take = clip.entry.file.stem.split("_")
         parts["test" if speaker == "yweweler" else "valid" if int(take) < 5 else "train"].append(clip)
