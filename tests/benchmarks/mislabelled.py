@@ -30,7 +30,9 @@ def audio():
         levels = librosa.power_to_db(power, ref=np.max, top_db=60)
         rows.append(np.concatenate([part.mean(1) for part in np.array_split(levels, 12, axis=1)]))
     features = np.array(rows, np.float32)
-    return (features - features.mean(0)) / features.std(), np.unique([one.parent.name for one in files], return_inverse=True)[1]
+    return (features - features.mean(0)) / features.std(), np.unique(
+        [one.parent.name for one in files], return_inverse=True
+    )[1]
 
 
 def network(inputs, labels):
@@ -42,7 +44,9 @@ def _opinions(dataset):
     """What a simpler model, which stands for the person who labels, believes of each sample that it has not seen."""
     inputs, labels = dataset()
     splits = KFold(3, shuffle=True, random_state=0)
-    return cross_val_predict(LogisticRegression(C=0.05, max_iter=300), inputs, labels, cv=splits, method="predict_proba")
+    return cross_val_predict(
+        LogisticRegression(C=0.05, max_iter=300), inputs, labels, cv=splits, method="predict_proba"
+    )
 
 
 def mislabelled(dataset, kind, share, seed):
