@@ -65,7 +65,8 @@ def test_it_resumes_exactly_and_then_needs_neither_the_base_nor_the_data(tmp_pat
         assert outcome.status == 0, outcome
     runs = [tl.Run(tmp_path / name) for name in ("whole", "parts")]
     torch.testing.assert_close(*(run.weights("latest") for run in runs), rtol=0, atol=0)
-    assert len(runs[0].sample_losses().query("set == 'train'")) == 8 and "valid/wer" in runs[0].summary()["baseline"]
+    assert {*runs[0].sample_losses().query("set == 'train'")["step"]} == {1, 2, 3, 4}
+    assert "valid/wer" in runs[0].summary()["baseline"]
 
     shutil.rmtree(tmp_path / "base"), (tmp_path / "manifest.jsonl").unlink()
     tl.audio.write_audio(silent := tmp_path / "silent.wav", np.zeros(8000), 8000)

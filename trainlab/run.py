@@ -4,6 +4,7 @@
 __all__ = ['Run', 'find_runs', 'compare']
 
 # %% ../nbs/run.ipynb #d2a0fd52
+import functools
 import os
 import time
 import warnings
@@ -293,7 +294,7 @@ class Run:
             datasets = self.datasets() if self.trainer or self.folder.about().get("recipe") else None
         except TrainlabError as error:
             cause = f" {error}"
-        features = self.own_trainer().features if datasets else None
+        features = functools.partial(self.own_trainer().features, self) if datasets else None
         table = rank_suspects(self.folder, datasets, checks=checks, progress=progress, features=features)
         for note in notes_in(table):
             warnings.warn(note + cause, TrainlabWarning, stacklevel=2)

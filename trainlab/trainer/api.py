@@ -439,8 +439,8 @@ class Trainer:
         return self.model
 
     @contextmanager
-    def using(self, checkpoint: str | int | None) -> Iterator[None]:
-        """A block in which the model has the weights to score: a `checkpoint`'s, or else its own or their average."""
+    def using(self, checkpoint: str | int | None, run: Run | None = None) -> Iterator[None]:
+        """A block in which the model has the weights to score: a `run`'s `checkpoint`, or its own or their average."""
         config, components = self.config, self.components
         with (
             self.paused(),
@@ -449,7 +449,7 @@ class Trainer:
             counting_steps(lambda: self.step),
         ):
             if checkpoint is not None:
-                with borrowed_weights(components, self._own_run().folder, checkpoint):
+                with borrowed_weights(components, (run or self._own_run()).folder, checkpoint):
                     yield
                 return
             if not self._initialised:
@@ -546,9 +546,10 @@ class Trainer:
         with self.paused():
             return replay_step(self.components, step, batches, weights, carries, phase, rest)
 
-    def features(self, role: str, indexes: Sequence[int]) -> dict[int, Any]:
-        """What a classifier makes of some samples of a set, just before its scores, at the latest step."""
-        with self.using(None if self.engine and self._weights_from is None else "latest"):
+    def features(self, run: Run, role: str, indexes: Sequence[int]) -> dict[int, Any]:
+        """What a classifier makes of some samples of a set, just before its scores, at the latest step of `run`."""
+        is_there = self.run is not None and self.run.path == run.path and self._weights_from is None
+        with self.using(None if is_there else "latest", run):
             return features_of(self.components, role, indexes)
 
     def vote_out_of_fold(self, run: Run, folds: int) -> None:

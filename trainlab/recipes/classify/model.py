@@ -127,7 +127,8 @@ class PretrainedClassifier(nn.Module):
         frames = functional.gelu(encoder.conv2(functional.gelu(encoder.conv1(levels)))).transpose(1, 2)
         states = [frames + encoder.embed_positions.weight[: frames.shape[1]]]
         for layer in encoder.layers:
-            states.append(layer(states[-1], None))
+            given = layer(states[-1], None)
+            states.append(given[0] if isinstance(given, tuple) else given)  # as in transformers 5.0
         return states
 
     def forward(self, audio: Tensor) -> Tensor:
