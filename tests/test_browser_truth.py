@@ -208,13 +208,14 @@ def test_listening(notebook_of, lab_folder):
     panel.button("mean loss").click()
     expect(rows.filter(has_text="excluded")).to_contain_text(["NaN"])
     rows.filter(has_text="valid/5.wav").click()
-    mark = panel.root.locator("[data-role=input]:visible .tl-mark")
+    selected = panel.root.locator(".tl-review .tl-sample").first  # beside it is its copy in the other set
+    mark = selected.locator("[data-role=input]:visible .tl-mark")
     assert mark.evaluate("mark => mark.style.left") == "95%"
     panel.button("Quarantine").click()
     expect(rows.filter(has_text="valid/5.wav")).to_contain_text("quarantined")
     panel.button("score").click()
     rows.filter(has=panel.page.get_by_role("cell", name="5.wav", exact=True)).click()
-    expect(panel.root.locator(".tl-heading:visible", has_text="5.wav")).to_have_text("5.wav")
+    expect(selected.locator(".tl-heading:visible", has_text="5.wav")).to_have_text("5.wav")
     expect(mark).to_have_count(1)
     mark.scroll_into_view_if_needed()
 

@@ -76,6 +76,8 @@ class Suspects(widgets.VBox):
         self.table, self.said = Table(self._select), View()
         self.map = View(point=lambda value, **_: self.table.select(value))
         self.sample, self.partner = (SamplePane(run, after=self.refresh) for _ in range(2))
+        for own in (self.partner.quarantine, self.partner.release):  # every button acts on the selected row
+            set_shown(own, False)
         self.review = ReviewBar(run, self.table, self._fill, on_fork)
         again = button("Rank again", self.rank, "run.suspects()")
         lists, samples = (row(*two, css="tl-columns") for two in [(self.table, self.map), (self.sample, self.partner)])
