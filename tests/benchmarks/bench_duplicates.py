@@ -1,6 +1,7 @@
 """Near-duplicates: how many an audit finds among real recordings, and its time and memory at 10,000 and 100,000 clips.
 
-Give `accuracy` or `scale` to run one alone. The second writes 2 GB to a temporary folder.
+Give `accuracy` or `scale` to run one alone. The second writes 2 GB to a temporary folder. Its clips reuse 900 recordings,
+so many are partial copies by chance, and it says nothing of accuracy.
 """
 
 import json
@@ -78,9 +79,7 @@ def audit(folder):
     started = time.perf_counter()
     table = tl.audit(folder, progress=False)
     seconds, peak = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    named = table[table["reasons"].map(lambda reasons: any("duplicate" in reason for reason in reasons))]
-    right = int((named["sample"].str.replace("z", "") == named["partner"]).sum())
-    print(json.dumps({"seconds": round(seconds), "MB": round(peak), "flagged as copies": len(named), "right": right}))
+    print(json.dumps({"rows": len(table), "seconds": round(seconds), "MB": round(peak)}))
 
 
 if __name__ == "__main__":
