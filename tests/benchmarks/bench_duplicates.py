@@ -1,7 +1,7 @@
 """Near-duplicates: how many an audit finds among real recordings, and its time and memory at 10,000 and 100,000 clips.
 
-Give `accuracy` or `scale` to run one alone. The second writes 2 GB to a temporary folder. Its clips reuse 900 recordings,
-so many are partial copies by chance, and it says nothing of accuracy.
+Give `accuracy` or `scale` to run one alone. The second writes 2 GB to a temporary folder. Its clips reuse 900
+recordings, so many are partial copies by chance, and it says nothing of accuracy.
 """
 
 import json
