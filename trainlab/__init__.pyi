@@ -47,6 +47,7 @@ from .metrics.scorers import ScoreTraining as ScoreTraining
 from .metrics.text import text_media as text_media
 from .recipe_kit.base import Recipe as Recipe
 from .recipe_kit.registry import recipe as recipe
+from .recipes.denoise.denoiser import Denoiser as Denoiser
 from .recipes.samplernn.generation import generate as generate
 from .recipes.samplernn.widget import generation_widget as generation_widget
 from .run import Run as Run

@@ -42,12 +42,25 @@ def predict(
     probabilities: Annotated[
         bool, typer.Option("--probabilities", help="Also give a classifier's probabilities.")
     ] = False,
+    amount: Annotated[
+        float | None, typer.Option(min=0, max=1, help="How much of the noise a denoiser removes, from 0 to 1.")
+    ] = None,
+    no_highs: Annotated[
+        bool, typer.Option("--no-highs", help="Remove what lies above half a denoiser's sample rate.")
+    ] = False,
 ) -> None:
     """Apply a trained model to files."""
     with answering(as_json) as answer:
-        recipe, more = _recipe_of(source, checkpoint), {"probabilities": True} if probabilities else {}
-        if more.keys() - inspect.signature(recipe.predict).parameters.keys():
-            raise TrainlabError(f"{recipe.name} gives no probabilities. Leave out --probabilities.")
+        recipe, more = _recipe_of(source, checkpoint), dict[str, Any]()
+        for flag, given, argument, value in (
+            ("--probabilities", probabilities, "probabilities", True),
+            ("--amount", amount is not None, "amount", amount),
+            ("--no-highs", no_highs, "keep_highs", False),
+        ):
+            if given:
+                if argument not in inspect.signature(recipe.predict).parameters:
+                    raise TrainlabError(f"The {recipe.name} recipe has no use for {flag}. Leave it out.")
+                more[argument] = value
         results = recipe.predict(source, inputs, out, checkpoint, **more)
         failures = [result for result in results.values() if isinstance(result, TrainlabError)]
         done = {name: result for name, result in results.items() if not isinstance(result, TrainlabError)}
@@ -98,4 +111,6 @@ def export(
             f"  {side} {one['name']}: {one['shape']}" for side in ("input", "output") for one in about[f"{side}s"]
         ]
         lines += [f"On {len(about['checked'])} batches of several shapes it is within {largest:.1g} of PyTorch."]
+        if stream := about.get("stream"):
+            lines += [f"{folder / 'stream.onnx'} takes {stream['hop']} samples at a time, and was checked too."]
         answer({"folder": str(folder), **about}, lambda: "\n".join(lines))

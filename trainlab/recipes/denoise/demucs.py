@@ -4,22 +4,26 @@
 __all__ = ['Demucs']
 
 # %% ../../../nbs/recipes/denoise/demucs.ipynb #a67bc4a8
+import math
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from ... import TrainlabError
+from .causal import Past
 
 # %% ../../../nbs/recipes/denoise/demucs.ipynb #9758debe
 _BLOCK, _BLOCKS = 256, 64
 
 
-def _recent_level(samples: Tensor) -> Tensor:
+def _recent_level(samples: Tensor, past: Past) -> Tensor:
     """For each sample of (batch, 1, samples), the RMS of its own block and those just before it."""
     power = functional.avg_pool1d(functional.pad(samples, (0, _BLOCK - 1)).square(), _BLOCK)
     total, count = (
-        functional.avg_pool1d(functional.pad(values, (_BLOCKS - 1, 0)), _BLOCKS, 1)
-        for values in (power, torch.ones_like(power))
+        functional.avg_pool1d(past.joined(name, values, _BLOCKS - 1), _BLOCKS, 1)
+        for name, values in (("power", power), ("blocks", torch.ones_like(power)))
     )
     level = (total / count).clamp(min=1e-14).sqrt()
     return level[..., None].expand(-1, -1, -1, _BLOCK).flatten(2)[..., : samples.shape[2]]
@@ -36,6 +40,7 @@ class _Resampler(nn.Module):
     def __init__(self, factor: int) -> None:
         super().__init__()
         self.factor, self.reach = factor, _SINC_REACH * factor
+        self.delay = _SINC_REACH if factor > 1 else 0  # of a stream, each way, in samples at the lower rate
         times = torch.arange(-self.reach, self.reach + 1) / factor
         sinc = times.sinc() * torch.hann_window(len(times), periodic=False)
         self.register_buffer("sinc", sinc[None, None], persistent=False)
@@ -49,6 +54,14 @@ class _Resampler(nn.Module):
         if self.factor == 1:
             return samples
         return functional.conv1d(samples, self.sinc / self.factor, None, self.factor, self.reach)
+
+    def step_up(self, samples: Tensor, past: Past) -> Tensor:
+        edge = self.delay * self.factor
+        return self.up(past.joined("up", samples, 2 * self.delay))[..., edge : -edge or None]
+
+    def step_down(self, samples: Tensor, past: Past) -> Tensor:
+        joined = past.joined("down", samples, 2 * self.delay * self.factor)
+        return self.down(joined)[..., self.delay : -self.delay or None]
 
 # %% ../../../nbs/recipes/denoise/demucs.ipynb #8213a585
 def _initialise(layer: nn.Conv1d | nn.ConvTranspose1d, variance: float) -> None:
@@ -105,9 +118,17 @@ class Demucs(nn.Module):
         self._padding = reach // resample + 1 + (2 * _SINC_REACH if resample > 1 else 0)
         self.lookahead = self._padding + _BLOCK
 
+        self.kernel_size, self.stride = kernel_size, stride
+        self.hop = math.lcm(_BLOCK, stride**depth // math.gcd(stride**depth, resample))
+        self._lags = [self.resampler.delay * resample]  # of each level's input in a stream, in its own frames
+        for _ in range(depth):
+            self._lags.append(math.ceil((self._lags[-1] + kernel_size - stride) / stride))
+        self._early_hops = math.ceil(self._lags[-1] * stride**depth / (self.hop * resample))
+        self.delay = self._early_hops * self.hop + self.resampler.delay
+
     def forward(self, noisy: Tensor) -> Tensor:
         """The denoised clips, aligned with `noisy` and at its level."""
-        level = _recent_level(noisy[:, None])
+        level = _recent_level(noisy[:, None], Past(axis=2))
         signal = self.resampler.up(functional.pad(noisy[:, None] / level, (0, self._padding)))
         skips = []
         for encoder in self.encoders:
@@ -118,3 +139,28 @@ class Demucs(nn.Module):
         for decoder in self.decoders:
             signal = decoder(signal + skips.pop()[..., : signal.shape[2]])
         return noisy + (self.resampler.down(signal)[..., : noisy.shape[1]] * level)[:, 0]
+
+    def step(self, noisy: Tensor, state: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+        """The output for the next hops of a stream, `delay` samples late, and the next state.
+
+        The first state is empty. Until `delay` samples have been heard, each call takes one hop.
+        """
+        past, noisy = Past(state, axis=2), noisy[:, None]
+        hops = past.counted("hops", torch.ones_like(noisy[..., :: self.hop]), self._early_hops + 1)
+        begun = (hops[..., :1] > self._early_hops).to(noisy.dtype)
+        level = _recent_level(noisy, past)
+        signal, skips = self.resampler.step_up(noisy / level, past), []
+        for at, encoder in enumerate(self.encoders):
+            signal = encoder(past.joined(f"encoder_{at}", signal, self._lags[at + 1] * self.stride - self._lags[at]))
+            lag = self._early_hops * self.hop * self.resampler.factor // self.stride ** (at + 1)
+            skips.append(past.delayed(f"skip_{at}", signal, lag - self._lags[at + 1]))
+        signal = past.through("lstm", self.lstm, skips[-1].transpose(1, 2)).transpose(1, 2)
+        past.after |= {name: past.after[name] * begun for name in ("lstm_hidden", "lstm_cell")}
+        for at, decoder in enumerate(self.decoders):
+            gate, glu, up, last = decoder.children()
+            gated = glu(gate(signal + skips.pop())) * begun
+            overlap = math.ceil(self.kernel_size / self.stride) - 1
+            raised = up(past.joined(f"decoder_{at}", gated, overlap))
+            signal = last(raised[..., overlap * self.stride : self.stride - self.kernel_size or None])
+        change = self.resampler.step_down(signal * begun, past) * past.delayed("level", level, self.delay)
+        return (past.delayed("noisy", noisy, self.delay) + change)[:, 0], past.after

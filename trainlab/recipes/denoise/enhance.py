@@ -4,118 +4,54 @@
 __all__ = ['denoise', 'denoise_file']
 
 # %% ../../../nbs/recipes/denoise/enhance.ipynb #ab6bf5c4
-import itertools
 import math
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import soundfile
-import soxr
-import torch
 from torch import nn
 
 from ... import TrainlabError
-from ...audio import AudioError, audio_info, read_blocks, resample, std_scale
+from ...audio import AudioError, audio_info, read_blocks, std_scale
+from .runners import Model
+from .streams import DenoisingStream, as_channels
+from ...utils import evaluating
 
 # %% ../../../nbs/recipes/denoise/enhance.ipynb #10db2490
-@torch.no_grad()
-def _run(model: nn.Module, piece: np.ndarray, name: str) -> np.ndarray:
-    """The model's output for each channel of `piece`."""
-    tensors = itertools.chain(model.parameters(), model.buffers())
-    like = next((tensor for tensor in tensors if tensor.is_floating_point()), torch.zeros(0, dtype=torch.float32))
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        outputs = [model(torch.tensor(channel[None]).to(like)).float().cpu().numpy() for channel in piece]
-    finally:
-        for module, training in modes:
-            module.training = training
-    if outputs[0].shape != (1, piece.shape[1]):
-        raise TrainlabError(
-            f"The model turned the shape {(1, piece.shape[1])} into {outputs[0].shape}. A denoiser keeps the shape."
-        )
-    output = np.concatenate(outputs)
-    if not np.isfinite(output).all():
-        raise TrainlabError(f"The model gave NaN or infinity for {name}, which has neither. Try an earlier checkpoint.")
-    return output
-
-# %% ../../../nbs/recipes/denoise/enhance.ipynb #15c506ff
-_PIECE, _BEFORE, _AFTER, _FADE = 3 * 2**17, 2**17, 2**14, 2**12
-
-
-def _in_pieces(process: Callable[[np.ndarray], np.ndarray], blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-    """`process` applied to the (channels, frames) signal that `blocks` make up, a bounded piece at a time."""
-    held: np.ndarray | None = None
-    overlap: np.ndarray | None = None
-    context = 0
-
-    def fade_in(heard: np.ndarray) -> np.ndarray:
-        output = process(heard)[:, context:]
-        if overlap is not None:
-            output[:, :_FADE] = overlap + (output[:, :_FADE] - overlap) * np.linspace(0, 1, _FADE)
-        return output
-
-    for block in blocks:
-        held = block if held is None else np.concatenate([held, block], axis=1)
-        while held.shape[1] > context + _PIECE + _AFTER:
-            output = fade_in(held[:, : context + _PIECE + _AFTER])
-            yield output[:, :_PIECE]
-            overlap = output[:, _PIECE : _PIECE + _FADE]
-            held, context = held[:, context + _PIECE - _BEFORE :], _BEFORE
-    if held is not None:
-        yield fade_in(held)
-
-# %% ../../../nbs/recipes/denoise/enhance.ipynb #97ecbf7b
-def _resampled(blocks: Iterable[np.ndarray], channels: int, from_rate: int, to_rate: int) -> Iterator[np.ndarray]:
-    """`blocks` at another rate, followed by a few zeros so that rounding never leaves the result short."""
-    if from_rate == to_rate:
-        yield from blocks
-        return
-    stream = soxr.ResampleStream(from_rate, to_rate, channels)
-    for block in blocks:
-        yield stream.resample_chunk(np.ascontiguousarray(block.T)).T
-    yield stream.resample_chunk(np.zeros((math.ceil(from_rate / to_rate), channels), np.float32), last=True).T
-
-
 def _denoised(
-    model: nn.Module,
-    blocks: Iterable[np.ndarray],
-    shape: tuple[int, ...],
-    rates: tuple[int, int],
-    scale: float,
-    name: str,
+    model: Model, stream: DenoisingStream, blocks: Iterable[np.ndarray], scale: float
 ) -> Iterator[np.ndarray]:
-    """Denoised blocks that join up to `shape`. `rates` are the recording's and the model's."""
-    if min(rates) <= 0:
-        raise TrainlabError(f"Sample rates must be positive, not {rates[0]} and {rates[1]}.")
-    channels, left = shape
-    pieces = _in_pieces(lambda piece: _run(model, piece / scale, name) * scale, _resampled(blocks, channels, *rates))
-    for block in _resampled(pieces, channels, *rates[::-1]):
-        yield block[:, :left]
-        left = max(left - block.shape[1], 0)
+    with evaluating(model) if isinstance(model, nn.Module) else nullcontext():
+        for block in blocks:
+            yield stream.push(block / scale) * scale
+        yield stream.flush() * scale
 
 
-def denoise(model: nn.Module, samples: Any, sample_rate: int, model_rate: int, normalize: bool = False) -> np.ndarray:
+def denoise(
+    model: Model,
+    samples: Any,
+    sample_rate: int,
+    model_rate: int,
+    normalize: bool = False,
+    *,
+    amount: float = 1.0,
+    keep_highs: bool = True,
+) -> np.ndarray:
     """An array or tensor of shape (time,) or (channels, time), denoised, as a float32 array of that shape and rate.
 
     With `normalize` the model hears the audio divided by its standard deviation, and the output is scaled back.
+    `amount` and `keep_highs` are those of `tl.Denoiser`.
     """
-    array = resample(samples, sample_rate, sample_rate)
-    audio = np.atleast_2d(array)
-    if not audio.size:
+    stream = DenoisingStream(model, model_rate, sample_rate, amount, keep_highs)
+    if not (audio := as_channels(samples, sample_rate)).size:
         raise TrainlabError("The audio to denoise holds no samples.")
-    if len(audio) > 255:
-        raise TrainlabError(f"Audio has the shape (time,) or (channels, time), not {array.shape}: transpose it.")
-    if not (finite := np.isfinite(audio).all(0)).all():
-        raise TrainlabError(f"The audio to denoise has NaN or infinity at {finite.argmin() / sample_rate:.2f} s.")
-    blocks = (audio[:, start : start + _BEFORE] for start in range(0, audio.shape[1], _BEFORE))
-    scale = std_scale(audio) if normalize else 1.0
-    output = _denoised(model, blocks, audio.shape, (sample_rate, model_rate), scale, "the audio")
-    return np.concatenate(list(output), axis=1).reshape(array.shape)
+    outputs = _denoised(model, stream, [audio], std_scale(audio) if normalize else 1.0)
+    return np.concatenate(list(outputs), axis=1).reshape(np.shape(samples))
 
 # %% ../../../nbs/recipes/denoise/enhance.ipynb #07a7dbe7
 def _survey(source: Path, sample_rate: int) -> tuple[int, float]:
@@ -133,11 +69,14 @@ def _survey(source: Path, sample_rate: int) -> tuple[int, float]:
 
 # %% ../../../nbs/recipes/denoise/enhance.ipynb #8bbda779
 def denoise_file(
-    model: nn.Module,
+    model: Model,
     source: str | os.PathLike[str],
     destination: str | os.PathLike[str],
     model_rate: int,
     normalize: bool = False,
+    *,
+    amount: float = 1.0,
+    keep_highs: bool = True,
 ) -> Path:
     """Denoise an audio file of any length into a new .wav or .flac file, as `denoise` would, and return its path."""
     source, destination = Path(source), Path(destination)
@@ -147,10 +86,10 @@ def denoise_file(
     if destination.suffix.lower() not in (".wav", ".flac"):
         raise AudioError("only .wav and .flac can be written", destination)
     info, flac = audio_info(source), destination.suffix.lower() == ".flac"
+    stream = DenoisingStream(model, model_rate, info.sample_rate, amount, keep_highs, str(source))
     frames, scale = _survey(source, info.sample_rate)
-    shape, rates = (info.channels, frames), (info.sample_rate, model_rate)
-    blocks = _denoised(model, read_blocks(source, mono=False), shape, rates, scale if normalize else 1.0, str(source))
-    wav = "WAV" if 4 * math.prod(shape) < 2**32 - 2**16 else "RF64"  # a plain WAV file ends at 4 GB
+    blocks = _denoised(model, stream, read_blocks(source, mono=False), scale if normalize else 1.0)
+    wav = "WAV" if 4 * info.channels * frames < 2**32 - 2**16 else "RF64"  # a plain WAV file ends at 4 GB
     container, encoding = ("FLAC", "PCM_24") if flac else (wav, "FLOAT")
     try:
         destination.parent.mkdir(parents=True, exist_ok=True)

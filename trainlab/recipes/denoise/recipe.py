@@ -17,7 +17,6 @@ import torch
 from torch import nn
 
 from trainlab import (
-    Exported,
     Plugin,
     Recipe,
     Run,
@@ -34,10 +33,10 @@ from ...metrics import PESQ, PESQ_MAX_SECONDS, SISDR, SNR, STOI, pesq_available
 from ...options import COMMON_OPTIONS, Maybe, chosen, flat, group, options_of, trainer_arguments
 from .data import DATA_OPTIONS, denoise_datasets
 from .demucs import Demucs
-from .enhance import denoise, denoise_file
+from .denoiser import Denoiser
 from .losses import WeightedLoss
 from .spectral import SpectralDenoiser
-from ...utils import format_names, is_export
+from ...utils import format_names
 
 # %% ../../../nbs/recipes/denoise/recipe.ipynb #e8903afb
 def _audio_files(path: Path) -> dict[str, Path]:
@@ -61,7 +60,7 @@ class OwnPreviews(Plugin):
                     noisy, rate = read_audio(file)
                     clips = {
                         "input": noisy,
-                        "output": denoise(training.model, noisy, rate, self.sample_rate, self.normalize),
+                        "output": Denoiser(training.model, self.sample_rate, self.normalize)(noisy, rate),
                     }
                 except TrainlabError as error:
                     training.say(f"No preview of {file}: {error}")
@@ -154,22 +153,6 @@ def _beginnings(samples: int, pairs: list[Any]) -> Any:
 def _model(options: Mapping[str, Any]) -> nn.Module:
     return chosen("model", options["model.name"], _MODELS)(**group(options, "model"))
 
-
-class _FromExport(nn.Module):
-    def __init__(self, exported: Exported) -> None:
-        super().__init__()
-        self.exported = exported
-
-    def forward(self, noisy: torch.Tensor) -> torch.Tensor:
-        return torch.from_numpy(self.exported(noisy))
-
-
-def _denoiser_in(source: Path, checkpoint: str) -> tuple[nn.Module, Mapping[str, Any]]:
-    """The model of a run or an export, and its "sample_rate" and "normalize"."""
-    if is_export(source):
-        return _FromExport(exported := Exported(source)), exported.about["preprocessing"]
-    return (run := Run.open(source)).model(checkpoint), run.options["config"]["data"]
-
 # %% ../../../nbs/recipes/denoise/recipe.ipynb #a0ddc87e
 class Denoise(Recipe):
     """Speech denoising."""
@@ -221,6 +204,7 @@ class Denoise(Recipe):
             "inputs": ["noisy"],
             "outputs": ["denoised"],
             "axes": {"noisy": {1: "samples"}},
+            "stream": True,
             "about": {
                 "recipe": self.name,
                 "preprocessing": {"sample_rate": rate, "normalize": normalize, "steps": before},
@@ -248,7 +232,13 @@ class Denoise(Recipe):
         return "\n".join([*lines, f"Clips to listen to are in {run.path / 'previews'}."])
 
     def predict(
-        self, source: Path, inputs: Sequence[Path], out: Path | None, checkpoint: str = "best"
+        self,
+        source: Path,
+        inputs: Sequence[Path],
+        out: Path | None,
+        checkpoint: str = "best",
+        amount: float = 1.0,
+        keep_highs: bool = True,
     ) -> dict[str, Any]:
         planned = [
             (file, (out or Path("denoised")) / Path(name).with_suffix(".wav"))
@@ -264,11 +254,11 @@ class Denoise(Recipe):
             raise TrainlabError(
                 f"Already there, and never written over: {format_names(taken)}. Choose another --out folder."
             )
-        model, data = _denoiser_in(source, checkpoint)
+        denoiser = Denoiser.load(source, checkpoint, amount=amount, keep_highs=keep_highs)
         results: dict[str, Any] = {}
         for file, destination in planned:
             try:
-                results[str(file)] = str(denoise_file(model, file, destination, data["sample_rate"], data["normalize"]))
+                results[str(file)] = str(denoiser.file(file, destination))
             except TrainlabError as error:
                 results[str(file)] = error
         return results

@@ -4,12 +4,15 @@
 __all__ = ['SpectralDenoiser']
 
 # %% ../../../nbs/recipes/denoise/spectral.ipynb #f348036e
+from collections.abc import Mapping
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from ... import TrainlabError
+from .causal import Past
 from ...utils import full_precision
 
 # %% ../../../nbs/recipes/denoise/spectral.ipynb #74397f17
@@ -34,8 +37,8 @@ class _Fourier(nn.Module):
         for name, matrix in (("taper", taper), ("analysis", analysis), ("synthesis", (analysis * mirrored / window).T)):
             self.register_buffer(name, torch.tensor(matrix, dtype=torch.float32).contiguous(), persistent=False)
 
-    def forward(self, samples: Tensor) -> tuple[Tensor, Tensor]:
-        padded = functional.pad(samples, (self.hop, 2 * self.hop - 1))
+    def forward(self, samples: Tensor, past: Past) -> tuple[Tensor, Tensor]:
+        padded = past.joined("input", samples, self.hop)
         if _fft_serves(samples):
             spectrum = torch.fft.rfft(padded.unfold(1, 2 * self.hop, self.hop) * self.taper)
             return spectrum.real.contiguous(), spectrum.imag.contiguous()
@@ -43,13 +46,13 @@ class _Fourier(nn.Module):
         spectrum = torch.cat([halves[:, :-1], halves[:, 1:]], 2) @ self.analysis
         return spectrum[..., : self.hop + 1], spectrum[..., self.hop + 1 :]
 
-    def inverse(self, real: Tensor, imaginary: Tensor) -> Tensor:
+    def inverse(self, real: Tensor, imaginary: Tensor, past: Past) -> Tensor:
         if _fft_serves(real):
             frames = torch.fft.irfft(torch.complex(real, imaginary)) * self.taper
         else:
             frames = torch.cat([real, imaginary], 2) @ self.synthesis
         starts, ends = frames.split(self.hop, 2)
-        return (ends[:, :-1] + starts[:, 1:]).flatten(1)
+        return (past.delayed("overlap", ends, 1) + starts).flatten(1)
 
 # %% ../../../nbs/recipes/denoise/spectral.ipynb #c11cb42b
 _BANDS = 128
@@ -64,34 +67,32 @@ def _band_weights(bins: int) -> Tensor:
 _MEMORY, _FEATURES = 64, 5
 
 
-def _earlier(values: Tensor, frames: int) -> Tensor:
-    """(batch, frames, bands) delayed by `frames`, with the first frame standing in for those before it."""
-    return torch.cat([values[:, :1].expand(-1, frames, -1), values], 1)[:, :-frames]
-
-
-def _recent_mean(values: Tensor) -> Tensor:
-    totals = functional.pad(values, (0, 0, _MEMORY, 0)).cumsum(1)
-    counts = torch.ones_like(values[:1, :, :1]).cumsum(1).clamp(max=_MEMORY)
-    return (totals[:, _MEMORY:] - totals[:, :-_MEMORY]) / counts
+def _recent_sum(values: Tensor) -> Tensor:
+    """For each frame after the first `_MEMORY`, the sum of the `_MEMORY` frames that end with it."""
+    totals = values.cumsum(1)
+    return totals[:, _MEMORY:] - totals[:, :-_MEMORY]
 
 
 def _recent_minimum(values: Tensor) -> Tensor:
+    """For each run of `_MEMORY` frames, its minimum."""
     for doubling in range(_MEMORY.bit_length() - 1):
-        values = torch.minimum(values, _earlier(values, 2**doubling))
+        values = torch.minimum(values[:, 2**doubling :], values[:, : -(2**doubling)])
     return values
 
 
-def _features(power: Tensor) -> Tensor:
+def _features(power: Tensor, past: Past) -> Tensor:
     """From band powers of shape (batch, frames, bands) to (batch, frames, bands, features), of about unit size."""
     power = power.clamp(min=1e-12)  # ONNX's optimiser would drop the addition of so small a number
-    level = power.log()
-    mean = _recent_mean(level)
-    smooth = power + _earlier(power, 1)
-    smooth = ((smooth + _earlier(smooth, 2)) / 4).log()
-    floor = _recent_minimum(torch.cat([smooth[:, :1] + 2, smooth[:, 1:]], 1))  # the first frame is half padding
-    rise = (level - mean) / 2.5
-    features = [(level - mean.mean(2, keepdim=True)) / 4, rise, (level - floor - 2) / 3]
-    return torch.stack([*features, _earlier(rise, 1), _earlier(rise, 2)], 3).clamp(-5, 5)
+    counts = past.counted("frames", torch.ones_like(power[..., :1]), _MEMORY)
+    level, first = power.log(), counts[:, :1] == 1
+    mean = _recent_sum(past.joined("level", level, _MEMORY)) / counts
+    smooth = power + past.delayed("power", power, 1, first)
+    smooth = ((smooth + past.delayed("smooth", smooth, 2, first)) / 4).log()
+    smooth = torch.where(counts == 1, smooth + 2, smooth)  # the first frame is half padding
+    floor = _recent_minimum(past.joined("floor", smooth, _MEMORY - 1, first))
+    rises = past.joined("rise", (level - mean) / 2.5, 2, first)
+    features = [(level - mean.mean(2, keepdim=True)) / 4, rises[:, 2:], (level - floor - 2) / 3]
+    return torch.stack([*features, rises[:, 1:-1], rises[:, :-2]], 3).clamp(-5, 5)
 
 # %% ../../../nbs/recipes/denoise/spectral.ipynb #c0b5b729
 class SpectralDenoiser(nn.Module):
@@ -126,6 +127,7 @@ class SpectralDenoiser(nn.Module):
             if not valid:
                 raise TrainlabError(f"The model's '{name}' is {value}. It must be {wanted}.")
         self.groups, self.floor, self.lookahead = groups, floor, window - 1
+        self.hop = self.delay = window // 2
         self.fourier = _Fourier(window)
         weights = _band_weights(window // 2 + 1)
         self.register_buffer("to_bands", (weights / weights.sum(1, keepdim=True)).T.contiguous(), persistent=False)
@@ -141,15 +143,21 @@ class SpectralDenoiser(nn.Module):
 
     def forward(self, noisy: Tensor) -> Tensor:
         """The denoised clips, aligned with `noisy` and at its level."""
+        output, _ = self.step(functional.pad(noisy, (0, 2 * self.hop - 1)), {})
+        return output[:, self.delay :][:, : noisy.shape[1]]
+
+    def step(self, noisy: Tensor, state: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+        """The output for the next hops of a stream, `delay` samples late, and the next state. The first is empty."""
+        past = Past(state)
         with full_precision(noisy.device):  # the power of a quiet band is far below the range of fp16
-            real, imaginary = self.fourier(noisy)
-            features = self._grouped(_features((real * real + imaginary * imaginary) @ self.to_bands))
+            real, imaginary = self.fourier(noisy, past)
+            features = self._grouped(_features((real * real + imaginary * imaginary) @ self.to_bands, past))
         local = (self.encoder(features) + self.position).relu()
-        context = self.scatter(self.lstm(self.gather(local.flatten(2)))[0]).reshape_as(local)
+        context = self.scatter(past.through("lstm", self.lstm, self.gather(local.flatten(2)))).reshape_as(local)
         shares = (self.decoder(local + context) + self.shortcut(features)).flatten(2).sigmoid()
         with full_precision(noisy.device):
             gains = (self.floor + (1 - self.floor) * shares.to(real.dtype)) @ self.to_bins
-            return self.fourier.inverse(real * gains, imaginary * gains)[:, : noisy.shape[1]]
+            return self.fourier.inverse(real * gains, imaginary * gains, past), past.after
 
     def _grouped(self, features: Tensor) -> Tensor:
         """The features of each group's bands and of half of each neighbour's: (batch, frames, groups, features)."""
