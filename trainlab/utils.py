@@ -2,8 +2,8 @@
 
 # %% auto #0
 __all__ = ['can_export', 'choose_device', 'ctc_losses', 'evaluating', 'format_names', 'from_pretrained', 'full_precision',
-           'generator_at', 'is_export', 'keep_pretrained', 'kept_generators', 'load_from_file', 'quietly',
-           'release_memory', 'require', 'torch_threads', 'unknown_name', 'write_atomic']
+           'generator_at', 'is_export', 'keep_pretrained', 'kept_generators', 'load_from_file', 'quietly', 'read_table',
+           'read_text', 'release_memory', 'require', 'torch_threads', 'unknown_name', 'write_atomic']
 
 # %% ../nbs/utils.ipynb #5e7fd131
 from .config import choose_device as choose_device
@@ -24,6 +24,8 @@ from .recipe_kit.hub import keep_pretrained as keep_pretrained
 from .recipe_kit.hub import quietly as quietly
 from .recipe_kit.user_files import load_from_file as load_from_file
 from .store.files import write_atomic as write_atomic
+from .tables import read_table as read_table
+from .tables import read_text as read_text
 
 _all_ = [
     "can_export",
@@ -39,6 +41,8 @@ _all_ = [
     "kept_generators",
     "load_from_file",
     "quietly",
+    "read_table",
+    "read_text",
     "release_memory",
     "require",
     "torch_threads",

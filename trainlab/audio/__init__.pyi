@@ -1,8 +1,6 @@
 from .files import PairFolders as PairFolders
-from .files import Pairing as Pairing
 from .files import find_audio as find_audio
 from .files import find_pair_folders as find_pair_folders
-from .files import pair_folders as pair_folders
 from .io import AudioError as AudioError
 from .io import AudioInfo as AudioInfo
 from .io import audio_info as audio_info
@@ -12,5 +10,8 @@ from .io import resample as resample
 from .io import std_scale as std_scale
 from .io import wav_bytes as wav_bytes
 from .io import write_audio as write_audio
+from .pairing import Pairing as Pairing
+from .pairing import is_pair_manifest as is_pair_manifest
+from .pairing import pair_folders as pair_folders
 from .spectra import Spectrogram as Spectrogram
 from .spectra import spectrogram_db as spectrogram_db

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import scipy.fft
 
-from .io import AudioError, decoding, read_blocks
+from .io import AudioError, cancellation, decoding, power_of, read_blocks
 
 # %% ../../nbs/audio/checks.ipynb #77e01f68
 @dataclass(slots=True)
@@ -24,6 +24,7 @@ class Signal:
     seconds: float = 0.0
     problem: str | None = None  # why it cannot be read, or not to its end
     non_finite: int = 0  # samples that are NaN or infinite; the other measurements take them as 0
+    cancels: str | None = None  # in words, if its channels do so in the mono mix
     peak: float = 0.0
     mean: float = 0.0
     rms: float = 0.0  # about the mean
@@ -108,7 +109,7 @@ class _Meter:
     def __init__(self, rate: int) -> None:
         self.signal, self.excerpt = Signal(rate), [np.zeros(0, np.float32)]
         self.frames = self.blocks = self.values = 0
-        self.total = self.squares = 0.0
+        self.total = self.squares = self.unmixed = 0.0
         self.extremes: list[tuple[float, int, int]] = []  # by block: peak, samples on plateaus, samples near the peak
 
     def add(self, block: np.ndarray) -> None:
@@ -123,6 +124,7 @@ class _Meter:
         exact = mono.astype(float)
         self.total += float(np.einsum("t->", exact))
         self.squares += float(np.einsum("t,t->", exact, exact))
+        self.unmixed += power_of(block) if 1 < len(block) <= 8 else 0
         gap, at = _sharpest_gap(mono, rate)
         if gap > signal.gap:
             signal.gap, signal.gap_at = gap, self.frames / rate + at
@@ -136,6 +138,7 @@ class _Meter:
             return signal, excerpt
         signal.seconds, signal.mean = self.frames / signal.sample_rate, self.total / self.frames
         signal.rms = math.sqrt(max(self.squares / self.frames - signal.mean**2, 0))
+        signal.cancels = cancellation(self.unmixed / self.frames, self.squares / self.frames)
         signal.peak = max(peak for peak, _, _ in self.extremes)
         highest = [counts for peak, *counts in self.extremes if peak > 0.99 * signal.peak]
         signal.clipped, signal.crowding = (sum(row[at] for row in highest) / self.values for at in (0, 1))

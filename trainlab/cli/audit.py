@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from .app import AsJson, RunPath, answering, app
+from .app import AsJson, PairBy, RunPath, answering, app
 
 # %% ../../nbs/cli/audit.ipynb #91208659
 _Csv = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write every row as CSV.")]
@@ -49,12 +49,13 @@ def audit(
         Path | None, typer.Option(metavar="OTHER", help="Also flag the recordings that this folder or manifest has.")
     ] = None,
     encoding: Annotated[str, typer.Option(metavar="NAME", help="The encoding of a manifest.")] = "utf-8",
+    pair_by: PairBy = None,
 ) -> None:
     """Check a folder of recordings, a pair of folders or a manifest, with no model."""
     from trainlab.hunt.audit import audit
 
     with answering(as_json) as answer:
-        table = audit(folder, target, progress=sys.stderr.isatty(), against=against, encoding=encoding)
+        table = audit(folder, target, progress=sys.stderr.isatty(), against=against, encoding=encoding, pair_by=pair_by)
         _deliver(answer, table, csv, exclusions, overwrite)
 
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from .app import AsJson, RunPath, answering, app
+from .app import AsJson, PairBy, RunPath, answering, app
 from ..errors import TrainlabError
 
 # %% ../../nbs/cli/inspect.ipynb #1386a49d
@@ -80,10 +80,16 @@ def score(
     clean: Annotated[Path, typer.Argument(metavar="CLEAN_DIR")],
     estimate: Annotated[Path, typer.Argument(metavar="ESTIMATE_DIR")],
     as_json: AsJson = False,
+    pair_by: PairBy = None,
+    align: Annotated[bool, typer.Option("--align", help="Undo each estimate's delay before scoring it.")] = False,
+    best_order: Annotated[
+        bool,
+        typer.Option("--best-order", help="Score channels, or s1/, s2/ and so on, as sources in their best order."),
+    ] = False,
 ) -> None:
-    """Score each file of one folder against its namesake in another, with PESQ, STOI and SI-SDR."""
+    """Score each file of one folder against its partner in another, with PESQ, STOI and SI-SDR."""
     from trainlab.metrics.folders import score_folders
 
     with answering(as_json) as answer:
-        scores = score_folders(clean, estimate)
+        scores = score_folders(clean, estimate, pair_by=pair_by, align=align, best_order=best_order)
         answer(scores.to_json(), scores.table)

@@ -16,7 +16,7 @@ from typing import Annotated, Any
 
 import typer
 
-from .app import AsJson, answering, app
+from .app import AsJson, PairBy, answering, app
 from ..errors import TrainlabError, TrainlabWarning, format_names
 
 # %% ../../nbs/cli/pack.ipynb #06a885e0
@@ -35,7 +35,7 @@ def _from_function(source: str) -> Any:
     return dataset
 
 
-def _gathered(source: str, target: Path | None, partial: bool) -> dict[str, Any]:
+def _gathered(source: str, target: Path | None, partial: bool, pair_by: str | None) -> dict[str, Any]:
     """The samples to pack, by the folder within the output that they go to."""
     from trainlab.audio.files import AUDIO_SUFFIXES, find_files, find_pair_folders
     from trainlab.data.gathering import folder_samples, pair_samples, stored_samples
@@ -46,7 +46,8 @@ def _gathered(source: str, target: Path | None, partial: bool) -> dict[str, Any]
         sound = all(
             any(Path(name).suffix.lower() in AUDIO_SUFFIXES for name in find_files(side)) for side in (path, target)
         )
-        return {"": (pair_samples if sound else folder_samples)(path, target.expanduser())}
+        sides = path, target.expanduser()
+        return {"": pair_samples(*sides, pair_by) if sound or pair_by else folder_samples(*sides)}
     if re.search(r"\.py:\w+$", source):
         return {"": _from_function(source)}
     if path.suffix == ".py":
@@ -57,9 +58,12 @@ def _gathered(source: str, target: Path | None, partial: bool) -> dict[str, Any]
         return {"": stored_samples(source, partial)}
     with suppress(TrainlabError):
         layout = find_pair_folders(path)
+    if layout is None and pair_by:
+        raise TrainlabError("--pair-by pairs two folders. Give the second with --target.")
     if layout is None:
         return {"": folder_samples(path)}
-    return {"": pair_samples(*layout.train)} | ({"test": pair_samples(*layout.test)} if layout.test else {})
+    parts = {"": layout.train, "test": layout.test}
+    return {part: pair_samples(*sides, pair_by) for part, sides in parts.items() if sides}
 
 
 def _described(paths: list[Path]) -> dict[str, Any]:
@@ -85,6 +89,7 @@ def pack(
     sample_rate: Annotated[int | None, typer.Option(help="The rate of a dataset's .wav and .flac fields.")] = None,
     partial: Annotated[bool, typer.Option("--partial", help="Take the whole samples of damaged shards.")] = False,
     as_json: AsJson = False,
+    pair_by: PairBy = None,
 ) -> None:
     """Write a dataset as WebDataset shards."""
     from trainlab.data.seeds import kept_generators, seed_at
@@ -94,7 +99,7 @@ def pack(
     with answering(as_json) as answer, kept_generators():
         seed_at(0, "pack")
         paths: list[Path] = []
-        for part, samples in _gathered(source, target, partial).items():
+        for part, samples in _gathered(source, target, partial, pair_by).items():
             if part and not out.expanduser().is_dir():
                 warnings.warn(f"The test set is not in {out}. Pack it with --target.", TrainlabWarning, stacklevel=1)
                 continue

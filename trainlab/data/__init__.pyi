@@ -6,3 +6,4 @@ from .manifest import ManifestEntry as ManifestEntry
 from .pairs import held_out as held_out
 from .shard_pairs import ShardedPairs as ShardedPairs
 from .shard_pairs import shards_by_role as shards_by_role
+

@@ -12,7 +12,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..audio.files import find_files, pair_folders
+from ..audio.files import find_files
+from ..audio.pairing import pair_folders
 from .fields import MOST_BYTES
 from .shard_writer import key_for
 from .shards import Shards
@@ -72,9 +73,9 @@ def folder_samples(folder: Path, target: Path | None = None) -> list[Sample]:
     return [{"__key__": key_for(f"{stem}.x"), **fields} for stem, fields in found.items()]
 
 
-def pair_samples(noisy: Path, clean: Path) -> list[Sample]:
+def pair_samples(noisy: Path, clean: Path, pair_by: str | None = None) -> list[Sample]:
     """The recordings of two folders, paired as for training, as fields such as `noisy.wav` and `clean.flac`."""
-    pairing = pair_folders(noisy, clean)
+    (pairing := pair_folders(noisy, clean, pair_by)).check(noisy, clean)
     _left_out([pairing.describe(str(noisy), str(clean))] * bool(pairing.unpaired), "having no partner")
     sides = ({"noisy": noisy / ours, "clean": clean / theirs} for ours, theirs in pairing.pairs)
     return [

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..audio.files import AUDIO_SUFFIXES
-from .tables import TextTable, read_table, read_text
 from ..errors import TrainlabError, format_names, unknown_name
+from ..tables import TextTable, read_table, read_text
 
 # %% ../../nbs/data/listings.ipynb #c97c6df1
 HEADERS = {

@@ -18,8 +18,8 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from ..audio.files import pair_folders
 from ..audio.io import AudioError, AudioInfo, audio_info, read_audio, std_scale
+from ..audio.pairing import pair_folders
 from .crops import note_crop
 from ..errors import TrainlabError, TrainlabWarning, unknown_name
 
@@ -80,7 +80,7 @@ def read_pair(
 
 # %% ../../nbs/data/pairs.ipynb #e08a8e25
 class PairedAudio(Dataset[tuple[torch.Tensor, torch.Tensor]]):
-    """`(noisy, clean)` mono float32 tensors of shape (time,), from two folders paired by relative name.
+    """`(noisy, clean)` mono float32 tensors of shape (time,), from two folders that `pair_folders` pairs.
 
     Items are whole clips, or with `seconds` aligned random crops, padded with zeros if the clip is shorter. A pair ends
     where its shorter side does. `names` selects files of `noisy`. `normalize` divides both sides by `std_scale(noisy)`.
@@ -95,19 +95,18 @@ class PairedAudio(Dataset[tuple[torch.Tensor, torch.Tensor]]):
         seconds: float | None = None,
         names: Sequence[str] | None = None,
         normalize: bool = False,
+        pair_by: str | os.PathLike[str] | None = None,
     ) -> None:
         if sample_rate <= 0 or (seconds is not None and not 1 <= seconds * sample_rate < math.inf):
             raise TrainlabError(f"sample_rate and seconds must be positive, not {sample_rate} and {seconds}.")
         self.noisy, self.clean = Path(noisy).expanduser().absolute(), Path(clean).expanduser().absolute()
         self.sample_rate, self.seconds, self.normalize = sample_rate, seconds, normalize
-        pairing = pair_folders(noisy, clean)
-        self._partners = dict(pairing.pairs)
+        (pairing := pair_folders(noisy, clean, pair_by)).check(noisy, clean)
+        self._partners, self.rule, self.shared = dict(pairing.pairs), pairing.rule, pairing.shared
         self._frames: dict[str, int] = {}
         self.names = list(self._partners if names is None else names)
         self.unpaired = pairing.unpaired
         left_out = pairing.describe(str(noisy), str(clean))
-        if not pairing.pairs:
-            raise TrainlabError(f"No file has the same name in both folders ({left_out}).")
         for name in self.names:
             if name not in self._partners:
                 raise unknown_name("pair of files", name, self._partners)
@@ -146,11 +145,11 @@ class PairedAudio(Dataset[tuple[torch.Tensor, torch.Tensor]]):
         return read_pair(self.paths(index), self.sample_rate, self.seconds, self.normalize)
 
     def split(self, fraction: float = 0.1, seed: int = 0) -> tuple[Self, Self]:
-        """`(train, valid)`, split by file. `valid` gets about `fraction` of the files, and each gets at least one."""
-        held = held_out(self.names, fraction, seed)
+        """`(train, valid)`, split by clean file. `valid` gets about `fraction` of them, and each gets at least one."""
+        held = held_out(sorted({self.shared[name] for name in self.names}), fraction, seed)
         train, valid = copy.copy(self), copy.copy(self)
-        train.names = [name for name in self.names if name not in held]
-        valid.names = [name for name in self.names if name in held]
+        train.names = [name for name in self.names if self.shared[name] not in held]
+        valid.names = [name for name in self.names if self.shared[name] in held]
         return train, valid
 
     def whole(self) -> Self:

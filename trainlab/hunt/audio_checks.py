@@ -119,6 +119,8 @@ def _plain_faults(case: _Case, signals: Sequence[Signal], side: str, scaled: boo
     case.fault(problems, lambda at: f"{side}{signals[at].problem}", always=True)
     case.fault(seconds == 0, lambda at: f"{side}empty: it holds no samples", always=True)
     case.fault(bad > 0, lambda at: f"{side}NaN or infinity in {bad[at]:.0f} of its samples", always=True)
+    cancelling = np.array([signal.cancels is not None for signal in signals])
+    case.fault(cancelling, lambda at: f"{side}{signals[at].cancels}", always=True)
     usual = float(np.median(peak[case.sound])) if scaled and case.sound.any() else 0.5
     case.fault(rms <= _SILENCE * min(1, 2 * usual), lambda at: f"{side}silent for all its {seconds[at]:.2f} s")
     full_scale = 1 if usual <= 1 else 3 * usual

@@ -12,12 +12,13 @@ from typing import Any
 
 import pandas as pd
 
-from ..audio.files import find_audio, pair_folders
+from ..audio.files import find_audio
 from ..audio.fingerprints import narrowed
 from ..audio.io import AudioError
+from ..audio.pairing import pair_folders
 from ..data.listings import is_audio
 from ..data.manifest import Manifest, ManifestEntry
-from ..errors import TrainlabWarning, format_names
+from ..errors import TrainlabError, TrainlabWarning, format_names
 from .audio_checks import Examined, examine, examine_files, weigh_signals
 from .duplicates import Partner, Sound, find_copies, sound_in, weigh_partners
 from .findings import CERTAIN, Findings, worst_first
@@ -25,12 +26,12 @@ from .transcripts import weigh_transcripts
 
 # %% ../../nbs/hunt/audit.ipynb #b9c5bf2c
 def _samples(
-    folder: Path, target: Path | None
+    folder: Path, target: Path | None, pair_by: Any
 ) -> tuple[list[tuple[str, Path, Path]], list[tuple[str, Path, str | None]]]:
     """The pairs, and the single files with the reason why each has no partner."""
     if target is None:
         return [], [(name, folder / name, None) for name in find_audio(folder)]
-    pairing = pair_folders(folder, target)
+    pairing = pair_folders(folder, target, pair_by)
     singles: dict[str, tuple[str, Path, str | None]] = {}
     for home, names, other in ((folder, pairing.only_first, "target"), (target, pairing.only_second, "input")):
         singles |= {name: (name, home / name, f"unpaired: its {other} is missing") for name in names}
@@ -72,11 +73,11 @@ def _listed(path: Path, encoding: str) -> list[_Sample]:
     return samples + [_Sample(name, faults=[(CERTAIN, why)]) for name, why in manifest.left_out.items()]
 
 
-def _examined(folder: Any, target: Any, encoding: str, progress: bool) -> list[_Sample]:
+def _examined(folder: Any, target: Any, encoding: str, progress: bool, pair_by: Any = None) -> list[_Sample]:
     if _is_manifest(path := Path(folder).expanduser()) and target is None:
         samples = _listed(path, encoding)
     else:
-        pairs, singles = _samples(path, None if target is None else Path(target).expanduser())
+        pairs, singles = _samples(path, None if target is None else Path(target).expanduser(), pair_by)
         samples = [_Sample(name, (first, second)) for name, first, second in pairs]
         samples += [_Sample(name, (file,), faults=[(CERTAIN, why)] if why else []) for name, file, why in singles]
     in_files = [sample for sample in samples if sample.paths]
@@ -110,6 +111,7 @@ def audit(
     progress: bool = True,
     against: str | os.PathLike[str] | None = None,
     encoding: str = "utf-8",
+    pair_by: str | os.PathLike[str] | None = None,
 ) -> pd.DataFrame:
     """Check the audio files in and below `folder`, or the pairs that they form with those in `target`.
 
@@ -117,7 +119,9 @@ def audit(
     also in the folder or the manifest `against` are flagged. The table has a row for each sample, worst first: sample,
     score, flagged, reasons, the seconds that decode, and the partner that it is a duplicate of.
     """
-    samples, findings = _examined(folder, target, encoding, progress), Findings()
+    if pair_by and target is None:
+        raise TrainlabError("pair_by pairs two folders. Give the second as the target.")
+    samples, findings = _examined(folder, target, encoding, progress, pair_by), Findings()
     for sides in (2, 1):
         own = {
             row: one.examined for row, one in enumerate(samples) if one.examined and len(one.examined.sides) == sides

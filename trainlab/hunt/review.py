@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 import filelock
 import pandas as pd
 
-from ..data.tables import read_table
 from ..errors import TrainlabError, format_names, unknown_name
 from .exclusions import write_csv
 from ..store.files import write_atomic, writing
 from ..store.folder import RunFolder
+from ..tables import read_table
 
 # %% ../../nbs/hunt/review.ipynb #3217dd54
 DECISIONS = ("keep", "exclude", "relabel")

@@ -11,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from ..errors import TrainlabError
+from .alignment import order_sources
 from .base import Metric, Score
 
 # %% ../../nbs/metrics/audio_inputs.ipynb #6fb9e54e
@@ -36,10 +37,18 @@ def _checked_rate(sample_rate: float) -> int:
 
 # %% ../../nbs/metrics/audio_inputs.ipynb #e6f47763
 class SignalMetric(Metric):
-    """A metric on audio of shape (time,), or (channels, time), which gets the mean over its channels."""
+    """A metric on audio of shape (time,), or (channels, time), which gets the mean over its channels.
 
-    def __init__(self, sample_rate: int = 16000) -> None:
-        self.sample_rate = _checked_rate(sample_rate)
+    Args:
+        sample_rate: The rate of the audio that it will be given.
+        best_order: True takes the channels for sources, and scores them in the order with the best SI-SDR. False scores
+            them as they come. By default, a clip whose channels are plainly in another order gets that as its problem.
+    """
+
+    best_order: bool | None = None
+
+    def __init__(self, sample_rate: int = 16000, *, best_order: bool | None = None) -> None:
+        self.sample_rate, self.best_order = _checked_rate(sample_rate), best_order
 
     def at_rate(self, sample_rate: int) -> Self:
         """The same metric for audio at another rate."""
@@ -60,6 +69,12 @@ class SignalMetric(Metric):
             return Score.missing(f"the shapes {clean.shape} and {estimate.shape} are not one (channels, time)")
         if clean.size == 0 or clean.shape[1] < max(2, len(clean)):
             return Score.missing(f"too short: {clean.shape[1]} samples in {len(clean)} channel(s)")
+        if len(clean) > 1 and self.best_order is not False:
+            order, plainly = order_sources(clean, estimate)
+            if self.best_order:
+                estimate = estimate[order]
+            elif plainly:
+                return Score.missing("the channels match in another order; for sources, pass best_order=True")
         values = []
         for channel, (reference, signal) in enumerate(zip(clean, estimate, strict=True)):
             fault = _fault(reference, "clean signal") or _fault(signal, "estimate")

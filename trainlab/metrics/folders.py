@@ -6,21 +6,24 @@ __all__ = ['FileScores', 'FolderScores', 'score_folders']
 # %% ../../nbs/metrics/folders.ipynb #2e31d7b0
 import math
 import os
+import re
 import statistics
 import sys
 import warnings
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
-from ..audio.files import pair_folders
-from ..audio.io import AudioError, read_audio
+from ..audio.io import AudioError, cancellation, power_of, read_audio, resample
+from ..audio.pairing import pair_folders
 from ..errors import TrainlabError, TrainlabWarning
 from . import pool
+from .alignment import find_delay, order_sources
 from .audio_inputs import SignalMetric
 from .base import Metric, Score
 from .intelligibility import STOI
@@ -30,11 +33,13 @@ from .ratios import SISDR
 # %% ../../nbs/metrics/folders.ipynb #6051ac8e
 @dataclass(frozen=True)
 class FileScores:
-    """One file's scores by metric name, and a note if it was trimmed before scoring."""
+    """One file's scores by metric name, a note on its length or delay, its rate, and that delay in seconds."""
 
     sample: str
     scores: dict[str, Score]
     note: str | None = None
+    sample_rate: int | None = None
+    delay: float = 0.0
 
     @property
     def problem(self) -> str | None:
@@ -65,6 +70,25 @@ class FolderScores:
 
     metrics: list[str]
     files: list[FileScores]
+    paired_by: str = "their names"
+    aligned: bool = False
+    remarks: list[str] = field(default_factory=list)
+
+    @property
+    def setting(self) -> str:
+        """What the means are means of: the number of clips, their rates and PESQ's mode."""
+        rates = [file.sample_rate for file in self.files if file.sample_rate and self._has_score(file)]
+        at = " and ".join(f"{rate / 1000:g} kHz" for rate in sorted(set(rates)))
+        clips = sum(map(self._has_score, self.files))
+        parts = [f"Scored {clips:,} clip{'s' * (clips != 1)}{f' at {at}' * bool(at)}, paired by {self.paired_by}"]
+        if delays := [1000 * file.delay for file in self.files if file.delay]:
+            undone = "which was undone" if self.aligned else "which lowers their scores; --align (align=True) undoes it"
+            parts += [f"{len(delays):,} have a delay, typically of {statistics.median(delays):.3g} ms, {undone}"]
+        return " ".join(f"{part}." for part in [*parts, *self.remarks])
+
+    @staticmethod
+    def _has_score(file: FileScores) -> bool:
+        return any(score.problem is None for score in file.scores.values())
 
     def _present(self, name: str) -> list[float]:
         return [file.scores[name].value for file in self.files if file.scores[name].problem is None]
@@ -90,10 +114,11 @@ class FolderScores:
             "mean": {name: _or_null(value) for name, value in self.mean.items()},
             "left_out": self.left_out,
             "notes": {file.sample: file.note for file in self.files if file.note},
+            "setting": self.setting,
         }
 
     def table(self) -> str:
-        """A table for people: a row for each file, the means, and how many files they leave out."""
+        """A table for people: a row for each file, the means, how many files they leave out, and the setting."""
         rows = [["sample", *self.metrics, ""]]
         for file in self.files:
             remark = _printable("; ".join(filter(None, [file.problem, file.note])))
@@ -102,7 +127,7 @@ class FolderScores:
         rows.append([f"left out of {len(self.files)}", *map(str, self.left_out.values()), ""])
         first, *widths = (max(map(len, column)) for column in list(zip(*rows, strict=True))[:-1])
         lines = ([name.ljust(first), *map(str.rjust, cells, widths), remark] for name, *cells, remark in rows)
-        return "\n".join("  ".join(line).rstrip() for line in lines)
+        return "\n".join([*("  ".join(line).rstrip() for line in lines), _printable(self.setting)])
 
 # %% ../../nbs/metrics/folders.ipynb #7fe055e2
 _TRIM_SECONDS = 0.2
@@ -120,20 +145,52 @@ def _unscored(sample: str, problem: str, metrics: Sequence[Metric]) -> FileScore
     return FileScores(sample, {metric.name: Score.missing(problem) for metric in metrics})
 
 
-def _score_pair(sample: str, clean_path: Path, estimate_path: Path, metrics: Sequence[Metric]) -> FileScores:
+def _read(paths: Sequence[Path], rate: int | None, as_sources: bool) -> tuple[np.ndarray, int]:
+    """The mono mix of each file, or one file's channels if they are sources, as (signals, time)."""
+    signals = []
+    for path in paths:
+        channels, own = read_audio(path, mono=False)
+        if len(channels) > 1 and not (as_sources and len(paths) == 1):
+            mix = channels.mean(0, keepdims=True)
+            if words := cancellation(*(power_of(side) / max(side.shape[1], 1) for side in (channels, mix))):
+                raise AudioError(words, path)
+            channels = mix
+        signals.append(resample(channels, own, rate := rate or own))
+    length = min(signal.shape[1] for signal in signals)
+    return np.concatenate([signal[:, :length] for signal in signals]), rate or 0
+
+
+def _score_pair(
+    sample: str, paths: Sequence[tuple[Path, Path]], metrics: Sequence[Metric], align: bool, best_order: bool
+) -> FileScores:
     try:
-        clean, rate = read_audio(clean_path)
-        estimate, _ = read_audio(estimate_path, rate)
+        clean, rate = _read([pair[1] for pair in paths], None, best_order)
+        estimate, _ = _read([pair[0] for pair in paths], rate, best_order)
     except AudioError as error:
         return _unscored(sample, str(error).removesuffix("."), metrics)
-    extra = (len(estimate) - len(clean)) / rate
+    notes, delay = [], find_delay(clean.sum(0), estimate.sum(0), rate)
+    if delay:
+        words = f"the estimate is {abs(delay) / rate * 1000:.3g} ms {'late' if delay > 0 else 'early'}"
+        notes.append(f"{words} (a delay of {delay} samples){', which was undone' * align}")
+    lengths = f"{clean.shape[1] / rate:.2f} s clean, {estimate.shape[1] / rate:.2f} s estimated"
+    gaps = [estimate.shape[1] - clean.shape[1]]
+    if align:  # the estimate may have grown by its delay, or lost as much at its other end
+        clean, estimate = clean[:, max(-delay, 0) :], estimate[:, max(delay, 0) :]
+        gaps.append(estimate.shape[1] - clean.shape[1])
+    if (extra := min(gaps, key=abs) / rate) and abs(extra) <= _TRIM_SECONDS:
+        notes.append(
+            f"trimmed {abs(extra) * 1000:.3g} ms from the end of the {'estimate' if extra > 0 else 'clean file'}"
+        )
+    length = min(clean.shape[1], estimate.shape[1])
+    clean, estimate = clean[:, :length], estimate[:, :length]
+    if best_order and length and len(clean) == len(estimate):
+        estimate = estimate[order_sources(clean, estimate)[0]]
     if abs(extra) > _TRIM_SECONDS:
-        problem = f"the lengths differ: {len(clean) / rate:.2f} s clean, {len(estimate) / rate:.2f} s estimated"
-        return _unscored(sample, problem, metrics)
-    note = f"trimmed {abs(extra) * 1000:.3g} ms from the end of the {'estimate' if extra > 0 else 'clean file'}"
-    length = min(len(clean), len(estimate))
-    scores = {metric.name: _score_one(metric, estimate[:length], clean[:length], rate) for metric in metrics}
-    return FileScores(sample, scores, note if extra else None)
+        scores = _unscored(sample, f"the lengths differ: {lengths}", metrics).scores
+    else:
+        sides = [side[0] if len(side) == 1 else side for side in (estimate, clean)]
+        scores = {metric.name: _score_one(metric, sides[0], sides[1], rate) for metric in metrics}
+    return FileScores(sample, scores, "; ".join(notes) or None, rate, delay / rate)
 
 # %% ../../nbs/metrics/folders.ipynb #d5e6c26d
 class _NoPESQ(Metric):
@@ -151,26 +208,63 @@ def _default_metrics() -> list[Metric]:
     return [_NoPESQ(), STOI(), SISDR()]
 
 
+_SOURCE_FOLDER = re.compile(r"^s\d+/")  # as in WSJ0-2mix and LibriMix
+
+
+def _by_sample(pairs: Sequence[tuple[str, str]], best_order: bool) -> dict[str, list[tuple[str, str]]]:
+    """The (estimate, clean) names of each row. A row has its clean file's name, unless that has several estimates."""
+    samples, uses = defaultdict(list), Counter(clean for _, clean in pairs)
+    for estimate, clean in pairs:
+        name = estimate if uses[clean] > 1 else clean
+        samples[_SOURCE_FOLDER.sub("", name) if best_order else name].append((estimate, clean))
+    return samples
+
+
 def score_folders(
-    clean_dir: str | os.PathLike[str], estimate_dir: str | os.PathLike[str], metrics: Sequence[Metric] | None = None
+    clean_dir: str | os.PathLike[str],
+    estimate_dir: str | os.PathLike[str],
+    metrics: Sequence[Metric] | None = None,
+    *,
+    pair_by: str | os.PathLike[str] | None = None,
+    align: bool = False,
+    best_order: bool = False,
 ) -> FolderScores:
-    """Score each file of `estimate_dir` against its namesake in `clean_dir`, by default with PESQ, STOI and SI-SDR."""
-    pairing = pair_folders(clean_dir, estimate_dir)
+    """Score each file of one folder against its partner in another.
+
+    Args:
+        clean_dir: The folder of clean recordings.
+        estimate_dir: The folder of estimates.
+        metrics: By default PESQ, STOI and SI-SDR.
+        pair_by: A pattern or a manifest, as for `pair_folders`.
+        align: Undo each estimate's delay, of up to a second, before scoring it.
+        best_order: Take a file's channels, or the files of one name in s1/, s2/ and so on, for separated sources, and
+            score them in their best order.
+    """
+    pairing = pair_folders(estimate_dir, clean_dir, pair_by)
     metrics = _default_metrics() if metrics is None else list(metrics)
     names = [metric.name for metric in metrics]
     if not names or len(set(names)) < len(names):
         raise TrainlabError(f"Give one or more metrics with different names, not {names}.")
-    files = [_unscored(name, f"unpaired: no estimate in {estimate_dir}", metrics) for name in pairing.only_first]
-    files += [_unscored(name, f"unpaired: no clean file in {clean_dir}", metrics) for name in pairing.only_second]
-    for cleans, estimates in pairing.ambiguous:
+    files = [_unscored(name, f"unpaired: no estimate in {estimate_dir}", metrics) for name in pairing.only_second]
+    files += [_unscored(name, f"unpaired: no clean file in {clean_dir}", metrics) for name in pairing.only_first]
+    for estimates, cleans in pairing.ambiguous:
         problem = f"ambiguous: clean {' or '.join(cleans)} with estimate {' or '.join(estimates)}"
         files += [_unscored(name, problem, metrics) for name in cleans + estimates]
     cleans_at, estimates_at = Path(clean_dir).expanduser(), Path(estimate_dir).expanduser()
-    futures = [pool.submit(_score_pair, a, cleans_at / a, estimates_at / b, metrics) for a, b in pairing.pairs]
+    futures = [
+        pool.submit(_score_pair, name, [(estimates_at / a, cleans_at / b) for a, b in own], metrics, align, best_order)
+        for name, own in _by_sample(pairing.pairs, best_order).items()
+    ]
     try:
         with tqdm(futures, "Scoring", unit="file", leave=False, delay=1, disable=not sys.stderr.isatty()) as bar:
             files += [future.result() for future in bar]
     finally:
         for future in futures:
             future.cancel()
-    return FolderScores(names, sorted(files, key=lambda file: file.sample))
+    rates = {file.sample_rate for file in files if file.sample_rate and 1000 <= file.sample_rate <= 768000}
+    remarks = sorted({metric.at_rate(rate).setting for metric in metrics if isinstance(metric, PESQ) for rate in rates})
+    if best_order:
+        remarks.append("Sources are in their best order")
+    elif pairing.pairs and all(_SOURCE_FOLDER.match(clean) for _, clean in pairing.pairs):
+        remarks.append("If s1/ and the like hold separated sources, --best-order (best_order=True) finds their order")
+    return FolderScores(names, sorted(files, key=lambda file: file.sample), pairing.rule, align, remarks)

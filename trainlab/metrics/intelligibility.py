@@ -142,8 +142,8 @@ def _correlations(clean: np.ndarray, estimate: np.ndarray, extended: bool) -> tu
 class STOI(SignalMetric):
     """Short-time objective intelligibility, from about 0 to 1. With `extended`, ESTOI."""
 
-    def __init__(self, sample_rate: int = 16000, extended: bool = False) -> None:
-        super().__init__(sample_rate)
+    def __init__(self, sample_rate: int = 16000, extended: bool = False, *, best_order: bool | None = None) -> None:
+        super().__init__(sample_rate, best_order=best_order)
         self.extended = extended
         self.name = "estoi" if extended else "stoi"
 

@@ -22,6 +22,7 @@ from ..data.order import Cursor
 from ..errors import TrainlabWarning
 from ..loop.evaluation import Evaluator
 from ..loop.plugins import Plugin, TrainState
+from .alignment import order_sources
 from .base import Metric
 from .text import text_media
 from ..store.writer import Media
@@ -57,6 +58,21 @@ def audio_media(
 
 # %% ../../nbs/metrics/previews.ipynb #b470b886
 _MOST_SECONDS = 120  # of a clip; a player shows no more
+
+
+def _by_source(clips: dict[str, np.ndarray], best_order: bool) -> dict[str, np.ndarray]:
+    """A clip for each source in place of the output and the target, if those are sources and not channels.
+
+    They are sources if a metric takes them so, or if the input has another number of channels.
+    """
+    output, target = clips.get("output"), clips.get("target")
+    if output is None or target is None or output.ndim != 2 or output.shape != target.shape:
+        return clips
+    if not best_order and clips.get("input", output).shape[:-1] == output.shape[:-1]:
+        return clips
+    sides = {"output": output[order_sources(target, output)[0]] if best_order else output, "target": target}
+    sources = {f"{role} {at + 1}": side[at] for at in range(len(target)) for role, side in sides.items()}
+    return {role: clip for role, clip in clips.items() if role not in sides} | sources
 
 
 class AudioPreviews(Plugin):
@@ -98,10 +114,8 @@ class AudioPreviews(Plugin):
         found = {role: as_clip(value) for role, value in first_rows.items()}
         most = _MOST_SECONDS * self.sample_rate
         clips = {role: clip[..., :most].copy() for role, clip in found.items() if clip is not None}
-        media = {
-            role: audio_media(clip, self.sample_rate, None if role == "target" else clips.get("target"), self.metrics)
-            for role, clip in clips.items()
-        }
+        clips = _by_source(clips, any(getattr(metric, "best_order", None) for metric in self.metrics))
+        media = {role: self._scored(role, clips) for role in clips}
         if "output" in texts:
             media["output"] = text_media(texts.pop("output"), texts.pop("target", None))
         media |= {role: text_media(text) for role, text in texts.items()}
@@ -114,4 +128,9 @@ class AudioPreviews(Plugin):
                 stacklevel=1,
             )
         if media and training.writer:
-            training.writer.preview(name, media, fixed=["input", "target"])
+            training.writer.preview(name, media, fixed=[role for role in media if not role.startswith("output")])
+
+    def _scored(self, role: str, clips: Mapping[str, np.ndarray]) -> Media:
+        side, space, number = role.partition(" ")
+        target = None if side == "target" else clips.get(f"target{space}{number}")
+        return audio_media(clips[role], self.sample_rate, target, self.metrics)

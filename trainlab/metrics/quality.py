@@ -69,14 +69,24 @@ def pesq_available() -> bool:
 class PESQ(SignalMetric):
     """Perceptual speech quality, from about 1 to 4.6: wide band (P.862.2), or with `mode="nb"` narrow band."""
 
-    def __init__(self, sample_rate: int = 16000, mode: str = "wb") -> None:
-        super().__init__(sample_rate)
+    def __init__(self, sample_rate: int = 16000, mode: str = "wb", *, best_order: bool | None = None) -> None:
+        super().__init__(sample_rate, best_order=best_order)
         if mode not in ("wb", "nb"):
             raise unknown_name("PESQ mode", mode, ["wb", "nb"])
         if not pesq_available():
             require("pesq", "pesq")
         self.mode = mode
         self.name = "pesq" if mode == "wb" else "pesq_nb"
+
+    @property
+    def _rate(self) -> int:
+        return 8000 if (self.sample_rate, self.mode) == (8000, "nb") else 16000
+
+    @property
+    def setting(self) -> str:
+        """Its mode and the rate that it works at, in words."""
+        band = "wide-band (P.862.2)" if self.mode == "wb" else "narrow-band (P.862.1)"
+        return f"PESQ is {band}, at {self._rate // 1000} kHz"
 
     def measure(self, clean: np.ndarray, estimate: np.ndarray) -> Score:
         """The PESQ of one channel."""
@@ -85,8 +95,7 @@ class PESQ(SignalMetric):
             return Score.missing("too short for PESQ: under 0.25 s")
         if seconds > PESQ_MAX_SECONDS:
             return Score.missing(f"too long for PESQ: over {PESQ_MAX_SECONDS} s")
-        rate = 8000 if (self.sample_rate, self.mode) == (8000, "nb") else 16000
-        if rate != self.sample_rate:
+        if (rate := self._rate) != self.sample_rate:
             clean, estimate = (resample(signal, self.sample_rate, rate) for signal in (clean, estimate))
         try:
             return run_isolated(

@@ -21,6 +21,7 @@ DATA_OPTIONS = {
     "data.fields": ["noisy", "clean"],  # what the two sides are called in shards
     "data.noisy": Maybe(str),
     "data.clean": Maybe(str),
+    "data.pair_by": Maybe(str),  # a pattern or a manifest, for pairs whose names follow no known rule
     "data.noise": Maybe(str),
     "data.valid_noisy": Maybe(str),  # validation pairs of their own, in place of a split
     "data.valid_clean": Maybe(str),
@@ -78,7 +79,8 @@ def denoise_datasets(data: Mapping[str, Any]) -> dict[str, Any]:
     if bool(data["valid_noisy"]) != bool(data["valid_clean"]):
         raise TrainlabError("data.valid_noisy and data.valid_clean go together. Give both or neither.")
     shared = {"sample_rate": data["sample_rate"], "normalize": data["normalize"]}
-    own_valid = PairedAudio(data["valid_noisy"], data["valid_clean"], **shared) if data["valid_noisy"] else None
+    paired = functools.partial(PairedAudio, pair_by=data["pair_by"], **shared)
+    own_valid = paired(data["valid_noisy"], data["valid_clean"]) if data["valid_noisy"] else None
 
     def split(names: Sequence[str]) -> tuple[list[str], list[str]]:
         speakers = data["valid_speakers"] or ([] if given else [_SAMPLE_SPEAKER])
@@ -93,12 +95,11 @@ def denoise_datasets(data: Mapping[str, Any]) -> dict[str, Any]:
             layout = None
         if data["path"] and not layout:
             return _from_shards(roles, data, own_valid, **shared)
-        train = PairedAudio(
-            *(layout.train if layout else (data["noisy"], data["clean"])), seconds=data["seconds"], **shared
-        )
-        valid = train.whole()
-        train.names, valid.names = split(train.names)
-        test = PairedAudio(*layout.test, **shared) if layout and layout.test else None
+        train = paired(*(layout.train if layout else (data["noisy"], data["clean"])), seconds=data["seconds"])
+        valid, held = train.whole(), {*split(sorted({*train.shared.values()}))[1]}  # all mixes of one clean file
+        valid.names = [name for name in train.names if train.shared[name] in held]
+        train.names = [name for name in train.names if train.shared[name] not in held]
+        test = paired(*layout.test) if layout and layout.test else None
         return {"train": train, "valid": own_valid or valid, "test": test}
 
     clean, noise = (data["clean"], data["noise"]) if given else (data_samples() / "speech", data_samples() / "noise")

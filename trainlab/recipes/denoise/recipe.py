@@ -6,6 +6,7 @@ __all__ = ['OwnPreviews', 'Denoise']
 # %% ../../../nbs/recipes/denoise/recipe.ipynb #9a5b61d5
 import functools
 import math
+import os
 import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -27,7 +28,7 @@ from trainlab import (
     TrainState,
     audio_media,
 )
-from ...audio import audio_info, find_audio, read_audio
+from ...audio import audio_info, find_audio, is_pair_manifest, read_audio
 from ...data import collate
 from ...metrics import PESQ, PESQ_MAX_SECONDS, SISDR, SNR, STOI, pesq_available
 from ...options import COMMON_OPTIONS, Maybe, chosen, flat, group, options_of, trainer_arguments
@@ -150,6 +151,16 @@ def _beginnings(samples: int, pairs: list[Any]) -> Any:
     return collate([[side[:samples] for side in pair] for pair in pairs])
 
 
+def _setting(trainer: Trainer) -> str:
+    config: Any = trainer.config
+    clips = min(len(config.valid), config.valid_subset or len(config.valid))
+    paired = f", paired by {config.valid.rule}" if hasattr(config.valid, "rule") else ""
+    modes = "".join(f" {metric.setting}." for metric in config.metrics if isinstance(metric, PESQ))
+    return (
+        f"Means over {clips:,} validation clip{'s' * (clips != 1)} at {config.sample_rate / 1000:g} kHz{paired}.{modes}"
+    )
+
+
 def _model(options: Mapping[str, Any]) -> nn.Module:
     return chosen("model", options["model.name"], _MODELS)(**group(options, "model"))
 
@@ -168,6 +179,12 @@ class Denoise(Recipe):
         model = chosen("model", given.get("model.name", "spectral"), _MODELS)
         parts = options_of(model, "model.") | options_of(WeightedLoss, "loss.") | _LOSS | DATA_OPTIONS
         return COMMON_OPTIONS | _DEFAULTS | parts | (_FOR_DEMUCS if model is Demucs else _FOR_SPECTRAL)
+
+    def options(self, *arguments: Any, **named: Any) -> dict[str, Any]:
+        options = super().options(*arguments, **named)
+        if (pair_by := options["data.pair_by"]) and is_pair_manifest(pair_by):  # a pattern is no path
+            options["data.pair_by"] = os.path.abspath(os.path.expanduser(pair_by))
+        return options
 
     def trainer(self, options: Mapping[str, Any]) -> Trainer:
         data, model = group(options, "data"), _model(options)
@@ -224,6 +241,7 @@ class Denoise(Recipe):
         lines = (
             [table.to_string(float_format="{:.3f}".format, formatters={"gain": "{:+.3f}".format})] if len(table) else []
         )
+        lines.append(_setting(trainer))
         problems = run.problems()
         for name, count in problems[problems["step"] == summary["best_step"]]["name"].value_counts().items():
             lines.append(f"{name} leaves out {count} clips; run.problems() says why.")

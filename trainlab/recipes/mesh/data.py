@@ -21,6 +21,7 @@ from ... import Media, Shards, TrainlabError, TrainlabWarning, data_samples, mes
 from ...options import Maybe
 from .cache import cached, content_key, read_entry
 from .files import MESH_SUFFIXES, Meshes, metres_in, read_folder, read_npz
+from .misshapen import measure_coefficients, measure_vertices, misshapen
 from .pca import PCA, principal_components
 from .prepared import is_prepared, read_geometry, read_infos
 from .space import Space
@@ -125,14 +126,6 @@ def _read_meshes(path: Path, unit: str | None, cache: str | None) -> Meshes:
     return read_npz(path, unit)
 
 
-def _misshapen(meshes: Meshes) -> list[str]:
-    """The meshes whose edges are nothing like the others' in length, as with another unit or order of vertices."""
-    start, end = meshes.faces[:: len(meshes.faces) // 500 + 1, :2].T
-    lengths = np.array([np.linalg.norm(1.0 * one[start] - one[end], axis=1).mean() for one in meshes.vertices])
-    usual = np.median(lengths)
-    return [name for name, length in zip(meshes.names, lengths, strict=True) if not usual / 2 <= length <= 2 * usual]
-
-
 def _write(meshes: Meshes, space: Space, held: np.ndarray, entry: Path) -> None:
     def sample(at: int) -> dict[str, Any]:
         vertices = torch.from_numpy(meshes[at])
@@ -170,15 +163,17 @@ class MeshData:
     def __init__(self, options: Mapping[str, Any], exclude: Collection[str] = ()) -> None:
         self.path, self._cache = Path(options["path"] or data_samples() / "mesh"), options["cache"]
         self._meshes: Meshes | None = None
-        self._odd: list[str] = []
         if is_prepared(self.path):
             self._open_prepared(options["frequencies"], metres_in(options["unit"]))
         else:
             self._prepare(_read_meshes(self.path, options["unit"], self._cache), options)
         left_out = set(exclude)
         self._used = [at for at, name in enumerate(self.train.names) if left_out.isdisjoint((name, f"train/{name}"))]
-        if odd := [name for name in self._odd if name not in left_out]:
-            message = f"The edges of {format_names(odd, 10)} are over twice or under half as long as the other meshes'."
+        self.odd = [row for row in self._odd_meshes() if left_out.isdisjoint((row[1], f"{row[0]}/{row[1]}"))]
+        if self.odd:
+            message = (
+                f"The edges of {format_names([name for _, name, _ in self.odd], 10)} are unlike the other meshes'."
+            )
             advice = "Is the unit or the order of the vertices wrong? exclude= leaves meshes out."
             warnings.warn(f"{message} {advice}", TrainlabWarning, stacklevel=2)
         if self._meshes and options["detail"]:
@@ -191,7 +186,7 @@ class MeshData:
 
     def _prepare(self, meshes: Meshes, options: Mapping[str, Any]) -> None:
         held = held_out_stretches(len(meshes.names), options["valid_fraction"], options["stretches"])
-        count, self._odd = meshes.vertices.shape[1], _misshapen(meshes)
+        count = meshes.vertices.shape[1]
         frequencies = min(FREQUENCIES, count) if options["frequencies"] is None else options["frequencies"]
         space = Space(cached_eigenvectors(count, meshes.faces, frequencies, self._cache), meshes.faces)
         self._key = content_key(meshes.names, meshes.vertices, meshes.metres, space.basis, held)
@@ -224,6 +219,36 @@ class MeshData:
                 doubts.append(f"The eigenvectors in {self.path.parent} do not give the coefficients in test.tar.")
         for doubt in doubts:
             warnings.warn(f"{doubt} Do these files belong together?", TrainlabWarning, stacklevel=3)
+
+    def _odd_meshes(self) -> list[tuple[str, str, str]]:
+        """The set, the name and the reason of each mesh that is unlike the rest."""
+        if meshes := self._meshes:
+            found, held = misshapen(meshes.names, measure_vertices(meshes.vertices, meshes.faces)), {*self.valid.names}
+            return [("valid" if name in held else "train", name, reason) for name, reason in found.items()]
+
+        def fill(entry: Path) -> None:
+            np.savez(entry / "edges.npz", rows=self._measured(self.train))
+
+        kept = read_entry(cached(self._cache, f"edges-{self._key}", fill) / "edges.npz")["rows"]
+        sets, rows = {"train": self.train, "valid": self.valid}, {"train": kept, "valid": self._measured(self.valid)}
+        names = [f"{role}/{sets[role].names[int(row[0])]}" for role in sets for row in rows[role]]
+        found = dict(misshapen(names, np.concatenate([*rows.values()])[:, 1:].tolist()))
+        targets = (item["target"].numpy() for item in self.valid.sound(range(len(self.valid))))
+        found |= misshapen(names[len(kept) :], measure_vertices(targets, self.space.faces))
+        return [(role, name, reason) for key, reason in found.items() for role, name in [key.split("/", 1)]]
+
+    def _measured(self, dataset: Coefficients) -> np.ndarray:
+        """For each mesh that can be read, its index and its measures."""
+        indexes: list[int] = []
+
+        def readable() -> Iterator[np.ndarray]:
+            for index in range(len(dataset)):
+                for item in dataset.sound([index]):
+                    indexes.append(index)
+                    yield item["coefficients"].numpy()
+
+        measures = measure_coefficients(readable(), self.space)
+        return np.c_[indexes, np.reshape(measures, (-1, 2))]
 
     def _components(self, count: int, of_vertices: bool) -> dict[str, Any]:
         def fill(entry: Path) -> None:

@@ -113,6 +113,7 @@ class _SaveSpace(Plugin):
                 f"{data.path}: {len(data.train):,} meshes to train on and {len(data.valid):,} held out, "
                 f"with {vertices:,} vertices and K = {frequencies:,}."
             )
+            training.remark("edges", [(role, name, 5.0, reason) for role, name, reason in data.odd])
             training.writer.note(f"The shards are in {data.folder}.")
 
 

@@ -4,18 +4,19 @@
 __all__ = ['Labels', 'read_labels']
 
 # %% ../../../nbs/recipes/ocr/labels.ipynb #b0341d11
-import csv
-import io
 import os
+import re
 import unicodedata
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from ... import TrainlabError
 from .images import find_images, is_image
-from ...utils import format_names
+from .plausibility import doubt_about_names, doubt_about_table
+from ...utils import format_names, read_table, read_text
 
 # %% ../../../nbs/recipes/ocr/labels.ipynb #e1516cff
 def _composed(text: str) -> str:
@@ -49,64 +50,36 @@ class _Images:
                 return next(iter(found)) if len(found) == 1 else None
         return None
 
-    def meant_by(self, cell: str) -> bool:
-        return is_image(cell.strip()) or self.find(cell) is not None
+    def sureness(self, cell: str) -> int:
+        """2 for the file name of an image that is there, 1 for a name that is only one of the two, and else 0."""
+        return is_image(cell.strip()) + (self.find(cell) is not None)
 
 # %% ../../../nbs/recipes/ocr/labels.ipynb #3db05ad7
-_Rows = list[tuple[int, list[str]]]
 _LABEL_HEADS = ("label", "labels", "text", "transcription", "transcript", "word", "words", "target", "identity")
-_MOST_BYTES = 2**29
 
 
-def _rows(file: Path, encoding: str, images: _Images) -> _Rows:
-    try:
-        if file.stat().st_size > _MOST_BYTES:
-            raise TrainlabError(f"{file} is larger than the {_MOST_BYTES >> 20} MB that a table of labels may be.")
-        text = file.read_text(encoding).removeprefix("\ufeff")
-    except (UnicodeError, LookupError, OSError) as error:
-        raise TrainlabError(
-            f"{file} cannot be read as {encoding} ({error}). Save it as UTF-8, or set data.encoding, as to utf-16."
-        ) from None
-
-    def reader(separator: str, quoted: bool, start: int | None = None) -> Any:
-        quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-        return csv.reader(io.StringIO(text[:start]), delimiter=separator, quoting=quoting, skipinitialspace=True)
-
-    def fit(dialect: tuple[str, bool]) -> tuple[int, int]:
-        rows = [row for row in reader(*dialect, 20_000) if len(row) > 1]
-        return sum(any(map(images.find, row)) for row in rows), sum(any(map(images.meant_by, row)) for row in rows)
-
-    dialects = [("\t", False)] * (file.suffix.lower() != ".csv") + [(separator, True) for separator in ",;\t|"]
-    table, rows, line = reader(*max(dialects, key=fit)), [], 1
-    try:
-        for row in table:
-            if any(cell.strip() for cell in row):
-                rows.append((line, row))
-            line = table.line_num + 1
-    except csv.Error as error:
-        raise TrainlabError(f"{file}, line {line}: {error}. Is a quotation mark left open?") from None
-    return rows
-
-
-def _columns(file: Path, header: list[str], rows: _Rows, images: _Images) -> tuple[int, int, int]:
-    """The columns of the paths and of the labels, and the last that a row may fill."""
-    cells = [(at, cell) for _, row in rows[:1000] for at, cell in enumerate(row) if cell.strip()]
+def _columns(file: Path, header: list[str], rows: list[Any], images: _Images) -> tuple[int, int, int]:
+    """The columns of the paths and of the labels, and the number of columns."""
+    width = len(header) if len(header) > 1 else max(min(len(row.cells) for row in rows if len(row.cells) > 1), 2)
+    cells = [(at, cell) for row in rows[:1000] for at, cell in enumerate(row.cells[:width]) if cell.strip()]
     votes = Counter[int]()
     for at, cell in cells:
-        votes[at] += is_image(cell.strip()) + (images.find(cell) is not None)
+        votes[at] += images.sureness(cell)
     paths, heads = votes.most_common(1)[0][0], [cell.strip().lower() for cell in header]
     named = [heads.index(head) for head in _LABEL_HEADS if head in heads and heads.index(head) != paths]
     filled = Counter(at for at, _ in cells if at != paths)
     others = named[:1] or [at for at, count in filled.items() if 2 * count > max(filled.values())]
     if not others:
-        raise TrainlabError(
-            f"{file}, line {rows[0][0]}: there is no label. Write a path, a tab or a comma, and a label."
-        )
+        raise _no_label(file, rows[0].line)
     if len(others) > 1:
         raise TrainlabError(
             f"{file} has several columns that could be the labels. Give the right one the header 'label'."
         )
-    return paths, others[0], max(paths, others[0], len(header) - 1)
+    return paths, others[0], width
+
+
+def _no_label(file: Path, line: int) -> TrainlabError:
+    return TrainlabError(f"{file}, line {line}: there is no label. Write a path, a tab or a comma, and a label.")
 
 # %% ../../../nbs/recipes/ocr/labels.ipynb #0ddae546
 @dataclass
@@ -120,19 +93,20 @@ class Labels:
 
 
 def _from_table(file: Path, encoding: str, images: _Images) -> Labels:
-    rows, labels = _rows(file, encoding, images), Labels(images.folder, file.name)
-    first = next((at for at, (_, row) in enumerate(rows) if any(map(images.meant_by, row))), None)
+    table, labels = read_table(file, images.sureness, encoding), Labels(images.folder, file.name)
+    first = next((at for at, row in enumerate(table.rows) if any(map(images.sureness, row.cells[:50]))), None)
     if first is None:
         raise TrainlabError(
             f"{file} names no image. Each line should be an image's path, a tab or a comma, and a label."
         )
-    header, rows = rows[first - 1][1] if first else [], rows[first:]
-    paths, texts, last = _columns(file, header, rows, images)
+    header, rows = table.rows[first - 1].cells if first else [], table.rows[first:]
+    if all(len(row.cells) < 2 for row in rows):
+        raise _no_label(file, rows[0].line)
+    paths, texts, width = _columns(file, header, rows, images)
     given = defaultdict[str, set[str]](set)
-    for line, row in rows:
-        if any(cell.strip() for cell in row[last + 1 :]):
-            raise TrainlabError(f"{file}, line {line}: too many cells. Put a label that holds the separator in quotes.")
-        path, label = (row[at] if at < len(row) else "" for at in (paths, texts))
+    for row in rows:
+        line, cells = row.line, table.cells(row, width, texts)
+        path, label = cells[paths], cells[texts]
         if "\n" in label.strip():
             raise TrainlabError(
                 f"{file}, line {line}: the label runs over several lines. Is a quotation mark left open?"
@@ -148,6 +122,8 @@ def _from_table(file: Path, encoding: str, images: _Images) -> Labels:
             labels.found[name] = own.pop()
         else:
             labels.left_out[f"{'several labels' if own else 'no label'} in {file.name}"].append(name)
+    if doubt := doubt_about_table(labels.found):
+        raise TrainlabError(f"{file} does not hold what the images say: {doubt}. Give a table of paths and texts.")
     return labels
 
 
@@ -162,31 +138,103 @@ def _from_names(images: _Images) -> Labels:
     return labels
 
 
-def _table_in(folder: Path) -> Path | None:
-    files = [file for file in sorted(folder.iterdir()) if file.is_file() and not file.name.startswith((".", "~$"))]
-    tables = [file for file in files if file.name.lower() in ("labels.txt", "labels.csv", "labels.tsv")]
-    tables = tables or [file for file in files if file.suffix.lower() in (".csv", ".tsv")]
+def _text_beside(image: Path) -> Path | None:
+    return next((file for file in map(image.with_suffix, (".gt.txt", ".txt")) if file.is_file()), None)
+
+
+def _from_text_files(images: _Images, encoding: str) -> Labels:
+    labels = Labels(images.folder, "a text file for each")
+    for name in images.names:
+        file = _text_beside(images.folder / name)
+        text = read_text(file, encoding).strip() if file else ""
+        if text and "\n" not in text and _legible(label := _composed(text)):
+            labels.found[name] = label
+        else:
+            labels.left_out["no text file of its name that holds one line"].append(name)
+    return labels
+
+# %% ../../../nbs/recipes/ocr/labels.ipynb #f8343f59
+_TABLES, _UNREAD = (".txt", ".csv", ".tsv", ".lst", ".gt"), (".json", ".jsonl", ".xml", ".mat", ".xlsx", ".ods")
+
+
+def _first_lines(file: Path) -> list[list[str]]:
+    """The words of each line at the start of a file, as far as they can be made out in any encoding."""
+    with file.open("rb") as opened:
+        text = opened.read(20_000).decode(errors="ignore").replace("\0", "").replace("\\", "/")
+    return [words for line in text.splitlines() if (words := re.findall(r'[^\s,;|"<>\ufeff]+', line))]
+
+
+def _files_in(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
+    files = (file for file in sorted(folder.iterdir()) if file.suffix.lower() in suffixes)
+    return [file for file in files if file.is_file() and not file.name.startswith((".", "~$"))]
+
+
+def _tables_in(folder: Path, names_image: Callable[[str], object]) -> list[Path]:
+    def has_labels(file: Path) -> bool:
+        lines = _first_lines(file)
+        return 2 * sum(len(words) > 1 and any(map(names_image, words[:20])) for words in lines) >= max(len(lines), 1)
+
+    return [file for file in _files_in(folder, _TABLES) if has_labels(file)]
+
+
+def _table_for(images: _Images) -> Path | None:
+    folder = images.folder
+    homes = [folder, *[folder.parent] * (folder.name == "images")]
+    files = [file for home in homes for file in _files_in(home, _TABLES)]
+    tables = (
+        [file for file in files if file.stem.lower() == "labels"]
+        or [file for home in homes for file in _tables_in(home, images.sureness)]
+        or [file for file in files if file.suffix.lower() in (".csv", ".tsv")]
+    )
+    if not tables and os.access(folder.parent, os.R_OK):
+        tables = _tables_in(folder.parent, lambda word: f"/{folder.name}/" in f"/{word}" and images.find(word))
     if len(tables) > 1:
         raise TrainlabError(
-            f"{folder} holds {format_names([one.name for one in tables])}. Give the one to use as the path."
+            f"{tables[0].parent} holds {format_names([one.name for one in tables])}. Give the one to use as the path."
         )
+    for file in [] if tables else _files_in(folder, _UNREAD):
+        if file.suffix.lower() in _UNREAD[3:] or any(is_image(word) for words in _first_lines(file) for word in words):
+            raise TrainlabError(
+                f"{file} may hold the labels, and cannot be read. Save them as labels.csv, with a path and a label "
+                "in each row. If the file names are the labels, move it away."
+            )
     return tables[0] if tables else None
 
 
+def _of_folder(folder: Path, encoding: str) -> Labels:
+    images = _Images(folder)
+    if 2 * sum(_text_beside(folder / name) is not None for name in images.names) > len(images.names):
+        return _from_text_files(images, encoding)
+    if table := _table_for(images):
+        labels = _from_table(table, encoding, images if table.parent == folder else _Images(table.parent))
+        return _within(labels, folder) if table.parent != folder else labels
+    if not images.names:
+        raise TrainlabError(f"There are no images (.png, .jpg, .bmp, .webp and the like) in {folder}.")
+    if doubt := doubt_about_names((labels := _from_names(images)).found):
+        raise TrainlabError(
+            f"{folder} has no table of labels, and its file names are not labels: {doubt}. "
+            "Add labels.txt, with a path, a tab and a label on each line."
+        )
+    return labels
+
+
+def _within(labels: Labels, folder: Path) -> Labels:
+    def belongs(name: str) -> bool:
+        return f"/{folder.name}/" in f"/{name}" or "/" not in name
+
+    own = Labels(labels.folder, labels.source, {name: text for name, text in labels.found.items() if belongs(name)})
+    own.left_out |= {why: kept for why, names in labels.left_out.items() if (kept := [*filter(belongs, names)])}
+    return own
+
+
 def read_labels(path: str | os.PathLike[str], encoding: str = "utf-8") -> Labels:
-    """The labels in a table, or those of a folder: from the table in it if there is one, else from the file names."""
+    """The labels in a table, or those of a folder: from text files or a table if it has any, else from file names."""
     path = Path(path).expanduser().absolute()
     if not path.exists():
         raise TrainlabError(f"There is no file or folder {path}.")
     if path.is_file() and is_image(path.name):
         raise TrainlabError(f"{path} is one image. Give its folder, or a table of labels.")
     try:
-        table = (
-            path if path.is_file() else _table_in(path) or (_table_in(path.parent) if path.name == "images" else None)
-        )
+        return _from_table(path, encoding, _Images(path.parent)) if path.is_file() else _of_folder(path, encoding)
     except OSError as error:
-        raise TrainlabError(f"{error.filename} cannot be listed ({error.strerror}).") from None
-    images = _Images(table.parent if table else path)
-    if not (table or images.names):
-        raise TrainlabError(f"There are no images (.png, .jpg, .bmp, .webp and the like) in {path}.")
-    return _from_table(table, encoding, images) if table else _from_names(images)
+        raise TrainlabError(f"{error.filename} cannot be read ({error.strerror}).") from None
