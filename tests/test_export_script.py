@@ -1,4 +1,4 @@
-"""The script in docs/export.md reads what trainlab reads, in a Python that can import neither torch nor trainlab."""
+"""The scripts in docs/export.md give what trainlab gives, in a Python that can import neither torch nor trainlab."""
 
 import re
 import shutil
@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -13,6 +14,12 @@ import trainlab as tl
 from trainlab.recipes.ocr.recipe import load_reader
 
 WITHOUT_TORCH = "import sys; sys.modules.update(torch=None, trainlab=None, onnx=None)\n"
+
+
+def command_for(name):
+    page = (Path(__file__).parents[1] / "docs" / "export.md").read_text("utf-8")
+    (script,) = re.findall(rf"```python\n(# {name}\n.*?)```", page, re.DOTALL)
+    return [sys.executable, "-X", "utf8", "-c", WITHOUT_TORCH + script]
 
 
 def bars(label):
@@ -37,7 +44,14 @@ def test_script_in_the_docs(tmp_path, options):
     export = shutil.move(run.path / "export", tmp_path / "export")
     shutil.rmtree(run.path)
 
-    page = (Path(__file__).parents[1] / "docs" / "export.md").read_text("utf-8")
-    (script,) = re.findall(r"```python\n(# read\.py\n.*?)```", page, re.DOTALL)
-    command = [sys.executable, "-X", "utf8", "-c", WITHOUT_TORCH + script, export, *files]
+    command = [*command_for("read.py"), export, *files]
     assert subprocess.check_output(command, encoding="utf-8", timeout=120).splitlines() == labels
+
+
+def test_live_script_in_the_docs(tmp_path):
+    quick = {"steps": 2, "batch_size": 2, "valid_subset": 1, "metrics": [], "progress": False}
+    run = tl.recipe("denoise", quick, run_dir=tmp_path / "run").fit()
+    noisy = np.random.default_rng(0).normal(0, 3000, 100 * 256).astype("<i2")
+    output = subprocess.check_output([*command_for("live.py"), run.export()], input=noisy.tobytes(), timeout=120)
+    wanted = tl.Denoiser.load(run)(noisy, 16000)
+    np.testing.assert_allclose(np.frombuffer(output, "<i2")[256:] / 32768, wanted[:-256], atol=1e-4)

@@ -22,7 +22,7 @@ from .processes import release_memory as release_memory
 from .recipe_kit.hub import from_pretrained as from_pretrained
 from .recipe_kit.hub import keep_pretrained as keep_pretrained
 from .recipe_kit.hub import quietly as quietly
-from .recipe_kit.user_files import load_from_file as load_from_file
+from .recipe_kit.registry import load_from_file as load_from_file
 from .store.files import write_atomic as write_atomic
 from .tables import read_table as read_table
 from .tables import read_text as read_text

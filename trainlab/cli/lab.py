@@ -5,7 +5,6 @@ __all__ = ['copy_notebooks', 'lab']
 
 # %% ../../nbs/cli/lab.ipynb #a5f1c366
 import os
-import shutil
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -18,14 +17,19 @@ from ..store.files import writing
 
 # %% ../../nbs/cli/lab.ipynb #70213d48
 def copy_notebooks(folder: Path) -> None:
-    """Copy the tour and the tutorials to `folder`, except those that it has."""
+    """Copy the tour and the tutorials to `folder` without their outputs, except those that it has."""
+    import nbformat
+
     package = Path(trainlab.__file__).parent
     source = package / "notebooks" if (package / "notebooks").is_dir() else package.parent / "nbs"
     for path in [source / "index.ipynb", *source.glob("tutorials/*.ipynb")]:
         if not (copy := folder / path.relative_to(source)).exists():
             with writing(copy):
                 copy.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(path, copy)
+                notebook = nbformat.read(path, nbformat.NO_CONVERT)
+                for cell in notebook.cells:  # the reader is about to make outputs of their own
+                    cell.update({"outputs": []} if cell.cell_type == "code" else {})
+                nbformat.write(notebook, copy)
 
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})

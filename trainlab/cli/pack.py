@@ -22,7 +22,7 @@ from ..errors import TrainlabError, TrainlabWarning, format_names
 # %% ../../nbs/cli/pack.ipynb #06a885e0
 def _from_function(source: str) -> Any:
     from trainlab.data.sources import indexed
-    from trainlab.recipe_kit.user_files import load_from_file
+    from trainlab.recipe_kit.registry import load_from_file
 
     function = load_from_file(source)
     try:

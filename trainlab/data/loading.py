@@ -20,9 +20,8 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
 from .batches import Batch, Failure, Loaded, collated
-from .crops import with_crop
 from .labels import with_label
-from .names import Naming, composed
+from .names import Naming, composed, with_crop
 from .order import Cursor, Order, Request, SamplerOrder, length_of
 from .padding import settle_axes
 from .rows import Collator

@@ -19,7 +19,7 @@ from torch.utils.data import Dataset
 from ..audio.io import AudioError, std_scale
 from .augment import Augmentation, _coloured_noise, _random_filter, _replayed, _swell
 from .clips import _Clips
-from .crops import note_crop
+from .names import note_crop
 from ..errors import TrainlabError
 
 # %% ../../nbs/data/mixing.ipynb #8fba9b1b

@@ -20,7 +20,7 @@ from torch.utils.data import Dataset
 
 from ..audio.io import AudioError, AudioInfo, audio_info, read_audio, std_scale
 from ..audio.pairing import pair_folders
-from .crops import note_crop
+from .names import note_crop
 from ..errors import TrainlabError, TrainlabWarning, unknown_name
 
 # %% ../../nbs/data/pairs.ipynb #6fe09636

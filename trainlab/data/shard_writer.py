@@ -21,8 +21,7 @@ from PIL import Image
 
 from ..audio.io import audio_bytes
 from .batches import own_name
-from .fields import INTEGERS, JSONS, MOST_BYTES, PICKLES, TORCH
-from .images import IMAGE_SUFFIXES
+from .fields import IMAGE_SUFFIXES, INTEGERS, JSONS, MOST_BYTES, PICKLES, TORCH
 from .sources import indexed
 from .structure import map_leaves
 from .tars import SHARD_SUFFIXES, shards_in, split_member

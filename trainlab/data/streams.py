@@ -16,8 +16,8 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, default_convert
 
 from .batches import Batch, Failure, Loaded, sample_name
-from .crops import Crop, with_crop
 from .loading import seed_collate, tell_epoch, torch_threads
+from .names import Crop, with_crop
 from .order import Cursor, OwnGenerators, Request, generators_of, length_of, samplers_of
 from .padding import settle_axes
 from .rows import Collator

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ..data.batches import Batch
-from ..data.crops import Crop, crop_in_words
+from ..data.names import Crop, crop_in_words
 from ..data.storing import plain_batch
 from ..data.structure import leaves_of, named_fields, tensors_in
 from ..errors import TrainlabError, format_names

@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 import yaml
 
-from ..data.crops import crop_in_words
+from ..data.names import crop_in_words
 from ..errors import TrainlabWarning, format_names, is_system_error
 from .classifiers import Features, label_verdicts
 from .duplicates import Partner, weigh_partners
@@ -27,7 +27,7 @@ from .recordings import recordings_of
 from ..loop.scores import AWAY, Scores
 from ..store import queries
 from ..store.folder import RunFolder
-from ..store.remarks import Remark, read_remarks
+from ..store.sample_scores import Remark, read_remarks
 from ..store.samples import RECORD, identify, read_records
 
 # %% ../../nbs/hunt/suspects.ipynb #e00562c0

@@ -29,7 +29,7 @@ from .step import Step
 from .timing import Timer
 from ..store.history import Position
 from ..store.pruning import Facts
-from ..store.remarks import Remark, write_remarks
+from ..store.sample_scores import Remark, write_remarks
 from ..store.state import from_checkpoint, to_checkpoint
 from ..store.writer import RunWriter
 

@@ -25,7 +25,6 @@ from ..errors import TrainlabError, TrainlabWarning
 from ..hunt.replay import Outcome
 from ..loop.distributed import launched, rank
 from ..loop.goals import Goal
-from ..loop.interrupts import held_signals
 from ..loop.inventory import preserved
 from ..loop.logs import counting_steps
 from ..loop.modes import with_modes
@@ -39,6 +38,7 @@ from ..torch_internals import uncompiled
 from .background import BackgroundThread, kernel_shell
 from .build import Components
 from .commands import Commands
+from .control import held_signals
 from .engine import Engine
 from .fork import copied_config, forking, quarantine_of
 from .from_lightning import from_lightning, with_optimizer
