@@ -33,6 +33,7 @@ KEPT = (
     "metrics/*",
     *(f"hunt/{name}" for name in ("detectors", "diagnosis", "guard", "health", "policies", "trace", "watched")),
     *(f"ui/{name}" for name in ("listening", "media", "player", "previews", "samples")),
+    *(f"ui/{name}" for name in ("curves", "dashboard", "incidents", "suspects")),
     *(f"recipes/denoise/{name}" for name in ("demucs", "denoiser", "losses", "spectral")),
     "recipes/*/model*",
     "recipes/*/networks",
