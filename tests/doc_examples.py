@@ -2,7 +2,8 @@
 
 A page's blocks run in order, in one namespace, in an empty folder of a process of their own. A block whose first line
 is a comment with a file's name, such as `# mine.py`, is written to that file for later blocks to use. What a page takes
-for granted, such as a model or a folder of recordings, comes from tests/doc_settings/PAGE.py, which runs first.
+for granted, such as a model or a folder of recordings, comes from tests/doc_settings/PAGE.py, which runs first. If it
+defines a function `afterwards`, that runs last, to check what the examples made.
 """
 
 import multiprocessing
@@ -42,6 +43,8 @@ def _run(page):
                     Path(named[1]).write_text(code, "utf-8")
                 else:
                     exec(compiled, vars(module))
+            if afterwards := vars(module).get("afterwards"):
+                afterwards()
         except BaseException:
             return traceback.format_exc()
         finally:
@@ -54,9 +57,10 @@ def _hub_home():
     return os.environ.get("HF_HOME", str(cache / "huggingface"))
 
 
-def failure(page):
-    """The traceback of a page's first example that fails, or None."""
-    (processes := multiprocessing.get_context("forkserver")).set_forkserver_preload(["torch._dynamo", "pandas"])
+def failure(page, preload=()):
+    """The traceback of a page's first example that fails, or None. `preload` names slow imports that pages share."""
+    processes = multiprocessing.get_context("forkserver")
+    processes.set_forkserver_preload(["torch._dynamo", "trainlab.trainer.api", *preload])
     with ProcessPoolExecutor(1, processes) as pool:
         return pool.submit(_run, page).result()
 

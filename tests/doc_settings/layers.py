@@ -1,0 +1,3 @@
+from doc_settings.common import small_trainer
+
+run = small_trainer().fit(steps=4)

@@ -1,0 +1,1 @@
+import trainlab as tl
