@@ -1,0 +1,1 @@
+"""The recipe that fine-tunes a speech recogniser."""

@@ -1,0 +1,1 @@
+"""The recipe that classifies sounds or images."""

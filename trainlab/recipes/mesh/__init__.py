@@ -1,0 +1,1 @@
+"""The recipe for a spectral mesh autoencoder."""

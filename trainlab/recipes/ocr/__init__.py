@@ -1,0 +1,1 @@
+"""The recipe that reads text in images."""

@@ -1,0 +1,1 @@
+"""The recipe for SampleRNN, which generates audio."""
