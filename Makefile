@@ -1,47 +1,77 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+# Python compiles the few files that it imports when it first needs them, which is far quicker than compiling them all.
+INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --no-compile --constraint constraints.txt
+QUARTO := $(or $(shell command -v quarto),.venv/quarto/bin/quarto)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: setup demo lab export test lint test-notebooks test-processes coverage compare bench
+.PHONY: setup demo lab export outputs docs quick test lint test-notebooks test-processes coverage compare bench
 
-setup: $(READY)
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
 
-$(READY): pyproject.toml constraints.txt
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
-	@# Apart, for the tests that need timm: beside a CPU build of torch, PyPI's torchvision breaks whatever imports it.
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --no-deps --upgrade --target .venv/timm timm torchvision
+# What trainlab itself needs. PESQ is built from source, and trainlab works without it.
+.venv/.runs: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing trainlab into .venv. This happens once."
+	$(INSTALL) --editable .
+	$(INSTALL) --quiet pesq || echo "PESQ could not be built, so runs are ranked by STOI."
 	touch $@
 
-demo: $(READY)
+# Everything, with the tools and the libraries that the tests compare with.
+setup: $(READY)
+
+$(READY): pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --quiet --editable '.[dev]'
+	@# Apart, for the tests that need timm: beside a CPU build of torch, PyPI's torchvision breaks whatever imports it.
+	$(INSTALL) --quiet --no-deps --upgrade --target .venv/timm timm torchvision
+	touch $@ .venv/.runs
+
+demo: .venv/.runs
 	$(BIN)/trainlab train denoise $(ARGS)
 
-lab: $(READY)
+lab: .venv/.runs
 	$(BIN)/trainlab lab $(ARGS)
 
 # After editing a notebook.
 export: $(READY)
-	$(BIN)/ruff format --quiet nbs tests
+	$(BIN)/ruff format --quiet nbs tests tools
 	$(BIN)/nbdev_clean
 	$(BIN)/nbdev_export
+
+# The stored outputs of every notebook that keeps them, or of those in ONLY.
+outputs: $(READY)
+	$(BIN)/python tools/outputs.py $(ONLY)
+	$(BIN)/nbdev_clean
+
+.venv/quarto/bin/quarto: | $(BIN)/python
+	@command -v micromamba >/dev/null || { echo "make docs needs Quarto (quarto.org), or micromamba to install it."; exit 1; }
+	micromamba create --quiet --yes --prefix $(CURDIR)/.venv/quarto --channel conda-forge quarto
+
+docs: $(READY) $(QUARTO)
+	$(BIN)/python tools/build_docs.py $(if $(filter .venv/%,$(QUARTO)),micromamba run --prefix $(CURDIR)/.venv/quarto) quarto
+
+# For every day: the linters, and the notebooks that differ from the last commit.
+quick: lint
+	@for notebook in $$(git ls-files --modified --others --exclude-standard 'nbs/*.ipynb'; git diff --cached --name-only --diff-filter=d 'nbs/*.ipynb'); do \
+		test ! -e $$notebook || OMP_NUM_THREADS=1 $(BIN)/nbdev_test --path $$notebook || exit; done
 
 test: lint test-notebooks test-processes
 
 lint: $(READY)
-	$(BIN)/ruff check nbs trainlab tests
-	$(BIN)/ruff format --check nbs tests
+	$(BIN)/ruff check nbs trainlab tests tools
+	$(BIN)/ruff format --check nbs tests tools
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/python tests/check_export.py
 
-# Two notebooks at a time, so each gets one thread.
+# Two notebooks, or two tests, at a time, so each gets one thread.
 test-notebooks: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/nbdev_test --n_workers 2
 
 test-processes: $(READY)
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 	$(BIN)/pytest tests/accelerator
 
 coverage: $(READY)

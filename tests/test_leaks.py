@@ -10,7 +10,7 @@ from jupyter_client.manager import run_kernel
 SETUP = """
 import gc, json, psutil, torch, trainlab as tl
 from ipywidgets.widgets.widget import _instances
-from trainlab.trainer.background import return_memory
+from trainlab.utils import release_memory
 
 class Clips(torch.utils.data.Dataset):
     clean = torch.tensor(tl.audio.read_audio(tl.data_samples() / "speech/ru_m_nsh/ru_0006.flac", frames=24000)[0])
@@ -23,7 +23,7 @@ class Clips(torch.utils.data.Dataset):
 
 def holdings():
     gc.collect()
-    return_memory()  # what has just been collected is not held
+    release_memory()  # what has just been collected is not held
     own = psutil.Process()
     counts = {"threads": own.num_threads(), "processes": len(own.children(recursive=True)), "files": own.num_fds()}
     return counts | {"widgets": len(_instances), "MB": own.memory_info().rss / 1e6}

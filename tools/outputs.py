@@ -57,6 +57,12 @@ def _without_paths(text: str, scratch: Path) -> str:
     return text.replace(f"{ROOT}/", "").replace(str(Path.home()), "~")
 
 
+def _show(page: Page, html: str) -> None:
+    """Replace the page's body alone, since plotly keeps its styles in the head."""
+    page.evaluate("html => { document.body.innerHTML = html }", html)
+    page.evaluate("Promise.all([...document.images].map(image => image.decode())).then(() => 0)")
+
+
 def _picture(page: Page) -> dict[str, str]:
     image, file = Image.open(io.BytesIO(page.locator("#shown").screenshot())).convert("RGB"), io.BytesIO()
     image.quantize(128, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE).save(file, "PNG", optimize=True)
@@ -67,7 +73,7 @@ def _stills(page: Page, data: dict[str, Any]) -> list[dict[str, str]]:
     """What stands for one rich output: itself, or a picture and a few clips, or nothing for a bare widget."""
     html = data.get("text/html", "")
     if figure := data.get(_PLOTLY):
-        page.set_content(f'<!doctype html><div id="shown" style="width: {_WIDTH - 100}px"></div>')
+        _show(page, f'<div id="shown" style="width: {_WIDTH - 100}px"></div>')
         if not page.evaluate("'Plotly' in window"):
             page.add_script_tag(content=get_plotlyjs())
         layout = {"height": 320, "margin": {"t": 45, "b": 45, "l": 60, "r": 20}} | figure["layout"]
@@ -76,9 +82,7 @@ def _stills(page: Page, data: dict[str, Any]) -> list[dict[str, str]]:
         )
         return [_picture(page)]
     if 'class="tl' in html:
-        page.set_content(
-            f'<!doctype html><style>audio {{display: none !important}}</style><div id="shown">{html}</div>'
-        )
+        _show(page, f'<style>audio {{display: none !important}}</style><div id="shown">{html}</div>')
         if not (page.locator("#shown").bounding_box() or {}).get("height"):
             return []
         clips = "".join(
@@ -123,6 +127,7 @@ def remake(path: Path) -> str | None:
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=_OFFLINE)
         page = browser.new_page(viewport={"width": _WIDTH, "height": 600})
+        page.set_content("<!doctype html>")
         for cell in notebook.cells:
             if cell.cell_type == "code":
                 cell.update(outputs=_kept(cell.outputs, page, Path(name)), execution_count=None)

@@ -19,7 +19,7 @@ import torch
 import trainlab as tl
 from trainlab.audio import find_audio, read_audio
 
-GOAL, RATE = 0.02, 16000
+RATE = 16000
 
 
 def median_seconds(work, repeats):
@@ -36,7 +36,7 @@ def main():
     speech = tl.data_samples() / "speech"
     clip = np.resize(read_audio(speech / find_audio(speech)[0], RATE)[0], (1, round(arguments.seconds * RATE)))
 
-    print(f"Real-time factor on one core, for {arguments.seconds:g} s of speech (the default's goal: under {GOAL})")
+    print(f"Real-time factor on one core, for {arguments.seconds:g} s of speech")
     print(f"{'model':10}{'onnxruntime':>12}{'PyTorch':>10}{'to export':>11}{'difference':>12}")
     for name in ("spectral", "demucs"):
         with tempfile.TemporaryDirectory() as folder:

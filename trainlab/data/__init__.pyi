@@ -1,3 +1,4 @@
+from .augment import Augmentation as Augmentation
 from .batches import collate as collate
 from .fields import IMAGE_SUFFIXES as IMAGE_SUFFIXES
 from .fields import open_image as open_image

@@ -1,0 +1,1 @@
+"""Finding what went wrong: the guard, replay, suspects and the audit."""

@@ -90,7 +90,7 @@ class RunningStats:
         self.typical = self.typical or middle
         usual = max(middle, self.typical)
         if min(values) >= 0 and max(values) > 300 * usual > 0 and phase.loss > 9 * usual:
-            what = f"the loss was {phase.loss:.3g}, where its median sample's was {middle:.3g}"
+            what = f"the loss was {phase.loss:.3g} (the median sample's was {middle:.3g})"
             return Sign("loss spike", what, Symptom("loss", min(math.sqrt(phase.loss * usual), 30 * usual)))
         return None
 

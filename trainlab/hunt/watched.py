@@ -78,7 +78,7 @@ class _Record:
     def table(self) -> pd.DataFrame:
         rows = []
         for name, seen in self.seen.items():
-            reasons = [f"its value was {fault} {times} of {seen.count} times" for fault, times in seen.faults.items()]
+            reasons = [f"{times} of {seen.count} times, its value was {fault}" for fault, times in seen.faults.items()]
             finite = seen.count - seen.faults["not finite"]
             score = math.inf if finite < seen.count else max(seen.excess, 1.0) if reasons else seen.excess
             rows.append(

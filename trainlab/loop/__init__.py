@@ -1,0 +1,1 @@
+"""The training step, its state, plugins and validation."""

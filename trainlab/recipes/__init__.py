@@ -1,0 +1,1 @@
+"""The built-in recipes, which use only public names."""

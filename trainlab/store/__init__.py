@@ -1,0 +1,1 @@
+"""The run folder: its history, checkpoints and options."""

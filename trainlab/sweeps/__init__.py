@@ -1,0 +1,1 @@
+"""Training one run for each set of options."""

@@ -111,9 +111,9 @@ class Launched:
             with suppress(OSError):  # it has died, which `listen` reports
                 self._child.channel.send(status)
 
-    def abandon(self) -> None:
-        """End it now. A thread ends when the call that it is in returns."""
-        self.failure = self.failure if self.over else f"it had not finished after {self.tracker.wait:g} s"
+    def abandon(self, waited: float | None = None) -> None:
+        """End it now, having `waited` some seconds or else its own `wait`. A thread ends when the call that it is in returns."""
+        self.failure = self.failure if self.over else f"it had not finished after {waited or self.tracker.wait:g} s"
         self._signals.abandoned.set()
         self._signals.end(self._signals.status or "stopped")
         if self._child:

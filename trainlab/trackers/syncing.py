@@ -86,7 +86,7 @@ def sync(
         try:
             launched.listen(print, wait)
         finally:
-            launched.abandon()
+            launched.abandon(wait)
         if launched.sent is None:
             failures.append(f"{tracker.label} failed: {launched.failure}.")
         sent[tracker.label] = launched.sent or 0

@@ -1,0 +1,1 @@
+"""The Trainer, its engine and their collaborators."""

@@ -31,9 +31,9 @@ def lightning_base(thing: Any, name: str) -> type | None:
 
 
 def overrides(thing: Any, hook: str) -> bool:
-    """Whether a LightningModule or a LightningDataModule has a `hook` of its own."""
+    """Whether a LightningModule or a LightningDataModule has a `hook` of its own, in its class or set on it."""
     base = lightning_base(thing, "LightningModule") or lightning_base(thing, "LightningDataModule")
-    return hasattr(base, hook) and getattr(type(thing), hook) is not getattr(base, hook)
+    return hasattr(base, hook) and (hook in vars(thing) or getattr(type(thing), hook) is not getattr(base, hook))
 
 # %% ../../nbs/trainer/lightning_loop.ipynb #a95db935
 class UnknownLength(TrainlabError):

@@ -1,0 +1,1 @@
+"""Dashboards, players and reports: views of a run."""

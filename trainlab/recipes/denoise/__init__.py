@@ -1,0 +1,1 @@
+"""The recipe for speech denoising, and the use of its models."""
