@@ -79,18 +79,27 @@ def _is_quoted(text: str, separator: str) -> bool:
     return not stray and (needed or bool(re.search(r'^"', text, re.MULTILINE)))
 
 
-_ICDAR = re.compile(r'([^,"]+), "((?:(?!(?<!\\)", *").)*)"')
+_ICDAR = re.compile(r'([^,"]+),( ?)"((?:(?!(?<!\\)", *").)*)"')
 
 
 def _icdar_rows(text: str) -> list[TextRow]:
-    """The rows of a table whose every line is like `word_1.png, "Exit"`, or none if it is not such a table."""
-    rows = []
-    for number, line in enumerate(io.StringIO(text), 1):
-        if found := _ICDAR.fullmatch(line.strip()):
-            rows.append(TextRow(number, [found[1], re.sub(r'\\(["\\])|"(")', r"\1\2", found[2])]))
-        elif line.strip():
-            return []
-    return rows
+    """The rows of a table in which most lines are like `word_1.png, "Exit"`, or none if it is not such a table."""
+    lines = (
+        [(number, line.strip()) for number, line in enumerate(io.StringIO(text), 1) if line.strip()]
+        if '"' in text
+        else []
+    )
+    found = {number: match for number, line in lines if (match := _ICDAR.fullmatch(line))}
+    if 2 * len(found) <= len(lines) or not any(
+        match[2] or re.search(r'\\"(?!")', match[3]) for match in found.values()
+    ):
+        return []
+    return [
+        TextRow(number, [found[number][1], re.sub(r'\\(["\\])|"(")', r"\1\2", found[number][3])])
+        if number in found
+        else TextRow(number, line.split(",", 1), line)
+        for number, line in lines
+    ]
 
 
 def _rows(text: str, separator: str) -> Iterator[TextRow]:

@@ -111,7 +111,8 @@ class _Meter:
     def __init__(self, rate: int) -> None:
         self.signal, self.excerpt = Signal(rate), [np.zeros(0, np.float32)]
         self.frames = self.blocks = self.values = 0
-        self.total = self.squares = self.unmixed = 0.0
+        self.total = self.squares = 0.0
+        self.powers = np.zeros(2)  # of the channels, and of their mix
         self.extremes: list[tuple[float, int, int]] = []  # by block: peak, samples on plateaus, samples near the peak
 
     def add(self, block: np.ndarray) -> None:
@@ -126,7 +127,7 @@ class _Meter:
         exact = mono.astype(float)
         self.total += float(np.einsum("t->", exact))
         self.squares += float(np.einsum("t,t->", exact, exact))
-        self.unmixed += power_of(block) if 1 < len(block) <= 8 else 0
+        self.powers += (power_of(block), power_of(mono)) if 1 < len(block) <= 8 else 0
         gap, at = _sharpest_gap(mono, rate)
         if gap > signal.gap:
             signal.gap, signal.gap_at = gap, self.frames / rate + at
@@ -140,7 +141,7 @@ class _Meter:
             return signal, excerpt
         signal.seconds, signal.mean = self.frames / signal.sample_rate, self.total / self.frames
         signal.rms = math.sqrt(max(self.squares / self.frames - signal.mean**2, 0))
-        signal.cancels = cancellation(self.unmixed / self.frames, self.squares / self.frames)
+        signal.cancels = cancellation(*self.powers / self.frames)
         signal.peak = max(peak for peak, _, _ in self.extremes)
         highest = [counts for peak, *counts in self.extremes if peak > 0.99 * signal.peak]
         signal.clipped, signal.crowding = (sum(row[at] for row in highest) / self.values for at in (0, 1))

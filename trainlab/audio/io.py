@@ -124,19 +124,22 @@ def _open_bytes(path: str | os.PathLike[str]) -> Any:
 
 def _unfinished(path: str | os.PathLike[str], head: bytes, frames: int) -> bool:
     """Whether a WAV file's stated samples are followed by more, and not by a tag, another chunk or padding."""
-    size = path.size if isinstance(path, InnerFile) else os.path.getsize(path)
-    if head[8:12] != b"WAVE" or (frames and (head[:4] != b"RIFF" or int.from_bytes(head[4:8], "little") + 8 >= size)):
+    if head[8:12] != b"WAVE" or (frames and head[:4] != b"RIFF"):
         return False
+    size = path.size if isinstance(path, InnerFile) else os.path.getsize(path)
     with _open_bytes(path) as file:
         name, end = b"", 12
         while name != b"data" and end < size:
             file.seek(end)
             name, length = file.read(4), int.from_bytes(file.read(4), "little")
             end += 8 + (length + length % 2 if frames or name != b"data" else 0)
-        file.seek(min(end, size))
-        rest = file.read(4097)
-    is_chunk = re.fullmatch(rb"[\w ]{4}", rest[:4]) and int.from_bytes(rest[4:8], "little") <= size - end
-    return len(rest) > (4096 if frames else 0) and not (is_chunk or rest.startswith((b"ID3", b"TAG", b"APETAGEX")))
+        file.seek(min(end, size) - 1)  # not every writer pads a chunk to an even length
+        rest = file.read(4098)
+    for start in (rest, rest[1:]):
+        is_chunk = re.fullmatch(rb"[\w ]{4}", start[:4]) and int.from_bytes(start[4:8], "little") <= size - end
+        if is_chunk or start.startswith((b"ID3", b"TAG", b"APETAGEX")):
+            return False
+    return len(rest) > 4097 or len(rest[1:].strip(b"\0")) > (128 if frames else 0)
 
 
 def _states_length(file: _Sndfile, head: bytes) -> bool:
@@ -239,7 +242,7 @@ def _as_samples(samples: Any) -> np.ndarray:
     array = np.asarray(samples)
     if array.ndim not in (1, 2):
         raise TrainlabError(f"Audio has the shape (time,) or (channels, time), not {array.shape}.")
-    if array.dtype in (np.int16, np.int32):
+    if array.dtype.newbyteorder("=") in (np.int16, np.int32):
         return array.astype(np.float32) / np.float32(np.iinfo(array.dtype).max + 1)
     return array / np.float32(128) - 1 if array.dtype == np.uint8 else array.astype(np.float32, copy=False)
 
@@ -274,8 +277,9 @@ def cancellation(channels_power: float, mix_power: float) -> str | None:
 
 
 def power_of(samples: np.ndarray) -> float:
-    """The sum over time of the channels' mean square."""
-    return float(np.einsum("ct,ct->", *[channels := np.atleast_2d(samples)] * 2)) / len(channels)
+    """The channels' mean variance, times their length."""
+    with np.errstate(all="ignore"):
+        return float(np.atleast_2d(samples).var(1).mean()) * samples.shape[-1] if samples.size else 0.0
 
 
 def _mixed_down(block: np.ndarray) -> np.ndarray:

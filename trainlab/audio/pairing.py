@@ -11,10 +11,10 @@ import os
 import re
 import unicodedata
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from .files import AUDIO_SUFFIXES, find_audio
 from ..errors import TrainlabError, TrainlabWarning, format_names
@@ -100,30 +100,37 @@ def _stem(name: str) -> str:
     return stem if suffix.lower() in AUDIO_SUFFIXES else name
 
 
-def _by_number(words: str, pattern: str, many_inputs: bool = False) -> _PairRule:
-    def number(name: str) -> int | None:
-        found = re.search(pattern, PurePosixPath(name).name, re.IGNORECASE)
-        return int(found[1]) if found else None
+def _by_number(words: str, pattern: str, within_folders: bool, many_inputs: bool = False) -> _PairRule:
+    def key(name: str) -> Hashable | None:
+        folder, _, own = name.rpartition("/")
+        found = re.search(pattern, own, re.IGNORECASE)
+        return found and (folder * within_folders, int(found[1]))
 
-    def in_folder(name: str) -> Hashable | None:
-        return None if number(name) is None else (os.path.dirname(name), number(name))
-
-    return _PairRule(words, [in_folder, number], many_inputs)
+    return _PairRule(words, [key], many_inputs)
 
 
-_SIDES = (
-    "clean degraded denoised dirty enh enhanced est estimate estimated gt input mix mixed mixture noisy out output "
-    "pred processed ref reference speech target"
+_INPUT_WORDS = (
+    "degraded denoised dirty enh enhanced est estimate estimated input mix mixed mixture noisy out output pred "
+    "processed"
 )
+_TARGET_WORDS = "clean gt orig original ref reference speech target"
 
 
-def _by_side(*folders: Path) -> _PairRule:
-    sides = {*_SIDES.split(), *(folder.name for folder in folders if len(folder.name) > 2 and folder.name[0].isalpha())}
-    side = "|".join(map(re.escape, sorted(sides, key=len, reverse=True)))
-    affix = re.compile(rf"(?:^|(?<=/))(?:(?:{side})(?:[-_. ]+|(?=\d)))+|(?:(?:[-_. ]+|(?<=\d))(?:{side}))+$", re.I)
+def _words(text: str) -> set[str]:
+    return set(re.findall(r"[^\W\d_]+", text.lower()))
+
+
+def _by_side(*sides: tuple[Path, list[str]]) -> _PairRule:
+    """A side's word is one that nearly all of its files have. In a few of them it is part of their names."""
+    found = set[str]()
+    for folder, names in sides:
+        known = _words(f"{_INPUT_WORDS} {_TARGET_WORDS} wav {folder.name}")
+        counts = Counter(word for name in names for word in _words(_stem(name)) & known)
+        found |= {word for word, count in counts.items() if count > 0.75 * len(names) and len(word) > 1}
+    word = re.compile(rf"[-_. (]*(?<![^\W\d_])(?:{'|'.join(found) or '(?!)'})(?![^\W\d_])\)?", re.IGNORECASE)
 
     def bare(name: str) -> str:
-        return affix.sub("", _stem(name))
+        return "/".join(part.strip("-_. ") for part in word.sub("", _stem(name)).split("/"))
 
     return _PairRule("their names without a side's word, such as noisy or clean", [bare], shared=bare)
 
@@ -137,8 +144,10 @@ def _by_pattern(pattern: str) -> _PairRule:
         ) from None
 
     def key(name: str) -> Hashable | None:
-        found = compiled.search(_stem(name))
-        return found and (tuple(part for part in found.groups() if part is not None) or found[0] or None)
+        if not (found := compiled.search(_stem(name)) or compiled.search(_composed(name))):
+            return None
+        parts = [part for part in found.groups() if part is not None] or [found[0]]
+        return tuple(int(part) if part.isdecimal() else part for part in parts) if any(parts) else None
 
     return _PairRule(f"the pattern {pattern}", [key], many_inputs=True)
 
@@ -181,46 +190,65 @@ def is_pair_manifest(pair_by: str | os.PathLike[str]) -> bool:
     """Whether `pair_by` names a table, and not a pattern.
 
     Args:
-        pair_by: The option of `pair_folders`. A `Path`, or text that ends in .csv, .tsv or .txt, names a table.
+        pair_by: The option of `pair_folders`. A `Path`, or text that ends like .csv, .tsv or .txt, names a table.
     """
-    return isinstance(pair_by, os.PathLike) or bool(re.search(r"\.(csv|tsv|txt)$", pair_by, re.IGNORECASE))
+    return isinstance(pair_by, os.PathLike) or bool(
+        re.search(r"\.(csv|tsv|txt|lst|scp|jsonl?)$", pair_by, re.IGNORECASE)
+    )
 
 
 def _finder(names: list[str]) -> Callable[[str], str | None]:
-    known = defaultdict(list)
+    known, bare = defaultdict(list), defaultdict(list)
     for name in names:
         for key in {_composed(name), _stem(name)}:
             known[key].append(name)
+    for name in names:
+        if "/" in name and name.rpartition("/")[2] not in known:
+            bare[_composed(name.rpartition("/")[2])].append(name)
 
     def find(cell: str) -> str | None:
         parts = _composed(cell.strip()).replace("\\", "/").split("/")
         tails = ("/".join(parts[start:]) for start in range(len(parts)))
-        found = next((known[key] for tail in tails for key in (tail, _stem(tail)) if key in known), [])
+        found = next(
+            (known[key] for tail in tails for key in (tail, _stem(tail)) if key in known), bare.get("/".join(parts), [])
+        )
         return found[0] if len(found) == 1 else None
 
     return find
 
 
-def _listed(file: Path, ours: list[str], theirs: list[str], target_folder: Path) -> Pairing:
+def _listed(file: Path, ours: list[str], theirs: list[str], homes: tuple[Path, Path]) -> Pairing:
     in_ours, in_theirs = _finder(ours), _finder(theirs)
-    rows = [row.cells for row in read_table(file, lambda cell: bool(in_ours(cell) or in_theirs(cell))).rows]
+    table = read_table(file, lambda cell: bool(in_ours(cell) or in_theirs(cell)))
+    spaced = table.separator == " " or all(len(row.cells) == 1 for row in table.rows)
+    rows = [" ".join(row.cells).split() if spaced else row.cells for row in table.rows]
+    sample, width = rows[:: len(rows) // 200 + 1], min(max(map(len, rows[:200]), default=0), 50)
 
     def pairs_in(rows: list[list[str]], first: int, second: int) -> list[tuple[str, str]]:
         found = ((in_ours(row[first]), in_theirs(row[second])) for row in rows if len(row) > max(first, second))
         return [(name, target) for name, target in found if name and target]
 
-    def fit(columns: tuple[int, int]) -> tuple[int, int, bool]:
-        sample = rows[:: len(rows) // 200 + 1]
-        heads = " ".join(row[columns[1]] for row in rows[:2] if len(row) > columns[1])
-        named = re.search(rf"clean|target|ref|{re.escape(target_folder.name)}[/\\]", heads, re.IGNORECASE)
-        paths = sum(_stem(row[at]) != _composed(row[at]) for row in sample for at in columns if len(row) > at)
-        return len(pairs_in(sample, *columns)), paths, bool(named)
+    def is_named(column: int, side: int) -> bool:
+        cells = [row[column].replace("\\", "/") for row in rows[:2] if len(row) > column]
+        heads = [cell.rpartition("/")[0] if in_ours(cell) or in_theirs(cell) else cell for cell in cells]
+        own = _words(homes[side].name) - _words(homes[1 - side].name)
+        return bool(_words(" ".join(heads)) & (own | _words((_INPUT_WORDS, _TARGET_WORDS)[side])))
 
-    width = min(max(map(len, rows[:200]), default=0), 50)
-    if width < 2:
-        raise TrainlabError(f"{file} pairs nothing. Each row should name a noisy file and its clean file.")
+    def sureness(columns: tuple[int, int]) -> tuple[bool, int]:
+        suffixes = any(
+            all(_stem(row[at]) != _composed(row[at]) for at in columns) for row in sample if len(row) > max(columns)
+        )
+        return suffixes, is_named(columns[0], 0) + is_named(columns[1], 1)
+
+    counts = {columns: len(pairs_in(sample, *columns)) for columns in itertools.permutations(range(width), 2)}
+    fitting = [columns for columns, count in counts.items() if 2 * count > max(counts.values())]
+    if not fitting:
+        raise TrainlabError(f"{file} pairs nothing. Each row should name a file of {homes[0]} and one of {homes[1]}.")
+    chosen = [columns for columns in fitting if sureness(columns) == max(map(sureness, fitting))]
+    if len({*map(frozenset, chosen)}) > 1 and len({(*pairs_in(sample, *columns),) for columns in chosen}) > 1:
+        raise TrainlabError(f"{file} has several columns that name these files. Head the two to use noisy and clean.")
     targets = defaultdict(set)
-    for name, target in pairs_in(rows, *max(itertools.permutations(range(width), 2), key=fit)):
+    for name, target in pairs_in(rows, *chosen[0]):
         targets[name].add(target)
     pairs = [(name, min(own)) for name, own in targets.items() if len(own) == 1]
     ambiguous = [([name], sorted(own)) for name, own in targets.items() if len(own) > 1]
@@ -240,16 +268,23 @@ def pair_folders(
     """
     ours, theirs, homes = find_audio(first), find_audio(second), (Path(first), Path(second))
     if pair_by and is_pair_manifest(pair_by):
-        return _listed(Path(pair_by).expanduser(), ours, theirs, homes[1])
+        return _listed(Path(pair_by).expanduser(), ours, theirs, homes)
     if pair_by:
-        return _applied(_by_pattern(str(pair_by)), ours, theirs)
+        found = _applied(_by_pattern(str(pair_by)), ours, theirs)
+        if (targets := len({target for _, target in found.pairs})) < len(found.pairs):
+            message = f"By {found.rule}, {len(found.pairs):,} files of {first} share {targets:,} of {second}."
+            warnings.warn(message, TrainlabWarning, stacklevel=2)
+        return found
     by_name = _applied(_PairRule(_SAME_NAME, [str, _composed, _stem]), ours, theirs)
     if not by_name.only_first:
         return by_name
+    alike = bool(
+        {*map(os.path.dirname, ours)} & {*map(os.path.dirname, theirs)} - {""}
+    )  # then numbers may start anew in each
     rules = [
-        _by_side(*homes),
-        _by_number("the fileid_N in their names, as in the DNS Challenge", r"fileid[_-]?(\d+)"),
-        _by_number("the clnspN in their names, as in MS-SNSD", r"clnsp(\d+)", many_inputs=True),
+        _by_side((homes[0], ours), (homes[1], theirs)),
+        _by_number("the fileid_N in their names, as in the DNS Challenge", r"fileid[_-]?(\d+)", alike),
+        _by_number("the clnspN in their names, as in MS-SNSD", r"clnsp(\d+)", alike, many_inputs=True),
     ]
     tried = [by_name, *(_applied(rule, ours, theirs) for rule in rules)]
     best = max(tried, key=lambda found: len(found.pairs) or len(found.ambiguous) / (len(ours) + 1))

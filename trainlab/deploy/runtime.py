@@ -79,7 +79,7 @@ class Exported:
             raise TrainlabError(f"{self.path} has format {self.about['trainlab_export']}, and needs a newer trainlab.")
         if "checked" not in self.about:
             raise TrainlabError(f"The export to {self.path} was cut short. Export it again.")
-        stream = self.about.get("stream", {})
+        stream, self._threads = self.about.get("stream", {}), threads
         self.hop, self.delay = stream.get("hop"), stream.get("delay")
         self.session = _session_of(self.path / "model.onnx" if file.name == "stream.onnx" else file, threads)
 
@@ -130,6 +130,9 @@ class Exported:
             raise TrainlabError(f"The model in {self.path} takes {takes}, and failed on {shapes}: {error}") from None
         names = [one["name"] for one in self.about["outputs"]]
         return outputs[0] if len(outputs) == 1 else dict(zip(names, outputs, strict=True))
+
+    def __reduce__(self) -> tuple[type, tuple[Path, int | None]]:
+        return type(self), (self.path.absolute(), self._threads)  # a session cannot be pickled, so a copy opens its own
 
     def __repr__(self) -> str:
         return f"Exported({str(self.path)!r})"

@@ -25,7 +25,7 @@ from ..audio.io import AudioError, cancellation, power_of, read_audio, resample
 from ..audio.pairing import pair_folders
 from ..errors import TrainlabError, TrainlabWarning
 from . import pool
-from .alignment import find_delay, order_sources
+from .alignment import match_sources
 from .audio_inputs import SignalMetric
 from .base import Metric, Score
 from .intelligibility import STOI
@@ -167,7 +167,9 @@ def _read(paths: Sequence[Path], rate: int | None, as_sources: bool) -> tuple[np
                 raise AudioError(words, path)
             channels = mix
         signals.append(resample(channels, own, rate := rate or own))
-    length = min(signal.shape[1] for signal in signals)
+    length = min(lengths := [signal.shape[1] for signal in signals])
+    if max(lengths) - length > _TRIM_SECONDS * (rate or 0):
+        raise AudioError("it is shorter than the other sources of its mixture", paths[lengths.index(length)])
     return np.concatenate([signal[:, :length] for signal in signals]), rate or 0
 
 
@@ -179,14 +181,24 @@ def _score_pair(
         estimate, _ = _read([pair[0] for pair in paths], rate, best_order)
     except AudioError as error:
         return _unscored(sample, str(error).removesuffix("."), metrics)
-    notes, delay = [], find_delay(clean.sum(0), estimate.sum(0), rate)
+    if len(clean) != len(estimate) or (best_order and len(clean) == 1):
+        return _unscored(
+            sample, f"{len(estimate)} estimated and {len(clean)} clean source(s) cannot be ordered", metrics
+        )
+    order, delays = match_sources(clean, estimate, rate)
+    notes, estimate, delay = [], estimate[order], int(max(delays, key=abs))
     if delay:
         words = f"the estimate is {abs(delay) / rate * 1000:.3g} ms {'late' if delay > 0 else 'early'}"
-        notes.append(f"{words} (a delay of {delay} samples){', which was undone' * align}")
+        notes.append(f"{words} (a delay of {' and '.join(map(str, delays))} samples){', which was undone' * align}")
     lengths = f"{clean.shape[1] / rate:.2f} s clean, {estimate.shape[1] / rate:.2f} s estimated"
     gaps = [estimate.shape[1] - clean.shape[1]]
     if align:  # the estimate may have grown by its delay, or lost as much at its other end
-        clean, estimate = clean[:, max(-delay, 0) :], estimate[:, max(delay, 0) :]
+        starts = delays + (skipped := max(-delays.min(), 0))
+        left = max(estimate.shape[1] - starts.max(), 0)
+        clean, estimate = (
+            clean[:, skipped:],
+            np.stack([row[at:][:left] for row, at in zip(estimate, starts, strict=True)]),
+        )
         gaps.append(estimate.shape[1] - clean.shape[1])
     if (extra := min(gaps, key=abs) / rate) and abs(extra) <= _TRIM_SECONDS:
         notes.append(
@@ -194,8 +206,6 @@ def _score_pair(
         )
     length = min(clean.shape[1], estimate.shape[1])
     clean, estimate = clean[:, :length], estimate[:, :length]
-    if best_order and length and len(clean) == len(estimate):
-        estimate = estimate[order_sources(clean, estimate)[0]]
     if abs(extra) > _TRIM_SECONDS:
         scores = _unscored(sample, f"the lengths differ: {lengths}", metrics).scores
     else:
@@ -219,7 +229,8 @@ def _default_metrics() -> list[Metric]:
     return [_NoPESQ(), STOI(), SISDR()]
 
 
-_SOURCE_FOLDER = re.compile(r"^s\d+/")  # as in WSJ0-2mix and LibriMix
+_NUMBERED = r"(?:s|spk|speaker|src|source)_?\d"
+_SOURCE = re.compile(rf"(?<![^/]){_NUMBERED}/|[-_.]{_NUMBERED}(?=\.\w+$)")  # s1/a.wav, as in LibriMix, or a_s1.wav
 
 
 def _by_sample(pairs: Sequence[tuple[str, str]], best_order: bool) -> dict[str, list[tuple[str, str]]]:
@@ -227,7 +238,7 @@ def _by_sample(pairs: Sequence[tuple[str, str]], best_order: bool) -> dict[str, 
     samples, uses = defaultdict(list), Counter(clean for _, clean in pairs)
     for estimate, clean in pairs:
         name = estimate if uses[clean] > 1 else clean
-        samples[_SOURCE_FOLDER.sub("", name) if best_order else name].append((estimate, clean))
+        samples[_SOURCE.sub("", name) if best_order else name].append((estimate, clean))
     return samples
 
 
@@ -262,9 +273,13 @@ def score_folders(
         problem = f"ambiguous: clean {' or '.join(cleans)} with estimate {' or '.join(estimates)}"
         files += [_unscored(name, problem, metrics) for name in cleans + estimates]
     cleans_at, estimates_at = Path(clean_dir).expanduser(), Path(estimate_dir).expanduser()
+    incomplete = {_SOURCE.sub("", name) for name in pairing.unpaired} if best_order else set()
+    samples = _by_sample(pairing.pairs, best_order)
+    files += [_unscored(name, "one of its sources has no partner", metrics) for name in incomplete & samples.keys()]
     futures = [
         pool.submit(_score_pair, name, [(estimates_at / a, cleans_at / b) for a, b in own], metrics, align, best_order)
-        for name, own in _by_sample(pairing.pairs, best_order).items()
+        for name, own in samples.items()
+        if name not in incomplete
     ]
     try:
         with tqdm(futures, "Scoring", unit="file", leave=False, delay=1, disable=not sys.stderr.isatty()) as bar:
@@ -276,6 +291,6 @@ def score_folders(
     remarks = sorted({metric.at_rate(rate).setting for metric in metrics if isinstance(metric, PESQ) for rate in rates})
     if best_order:
         remarks.append("Sources are in their best order")
-    elif pairing.pairs and all(_SOURCE_FOLDER.match(clean) for _, clean in pairing.pairs):
+    elif pairing.pairs and all(_SOURCE.search(clean) for _, clean in pairing.pairs):
         remarks.append("If s1/ and the like hold separated sources, --best-order (best_order=True) finds their order")
     return FolderScores(names, sorted(files, key=lambda file: file.sample), pairing.rule, align, remarks)

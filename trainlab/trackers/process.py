@@ -112,7 +112,7 @@ class Launched:
                 self._child.channel.send(status)
 
     def abandon(self, waited: float | None = None) -> None:
-        """End it now, having `waited` some seconds or else its own `wait`. A thread ends when the call that it is in returns."""
+        """End it now, after `waited` seconds or its own `wait`. A thread ends when its current call returns."""
         self.failure = self.failure if self.over else f"it had not finished after {waited or self.tracker.wait:g} s"
         self._signals.abandoned.set()
         self._signals.end(self._signals.status or "stopped")

@@ -7,7 +7,7 @@ __all__ = ['DATA_OPTIONS', 'split_names', 'denoise_datasets']
 
 # %% ../../../nbs/recipes/denoise/data.ipynb #cc416558
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -83,7 +83,7 @@ def denoise_datasets(data: Mapping[str, Any]) -> dict[str, Any]:
     if bool(data["valid_noisy"]) != bool(data["valid_clean"]):
         raise TrainlabError("data.valid_noisy and data.valid_clean go together. Give both or neither.")
     shared = {"sample_rate": data["sample_rate"], "normalize": data["normalize"]}
-    paired = functools.partial(PairedAudio, pair_by=data["pair_by"], **shared)
+    paired: Callable[..., PairedAudio] = functools.partial(PairedAudio, pair_by=data["pair_by"], **shared)
     own_valid = paired(data["valid_noisy"], data["valid_clean"]) if data["valid_noisy"] else None
 
     def split(names: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -112,7 +112,7 @@ def denoise_datasets(data: Mapping[str, Any]) -> dict[str, Any]:
         clean, voices = data_samples(), [f"voices/{name}" for name in find_audio(data_samples() / "voices")]
         for_training = [*(f"speech/{name}" for name in for_training), *voices]
         for_validation = [f"speech/{name}" for name in for_validation]
-    mixed = functools.partial(MixedAudio, clean, noise, **shared)
+    mixed = functools.partial(MixedAudio, clean, noise, cache_mb=512, **shared)  # room for all the sample voices
     edge = 1.0 if own_valid else _NOISE_FOR_TRAINING
     return {
         "train": mixed(

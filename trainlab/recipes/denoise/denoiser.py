@@ -40,6 +40,10 @@ class Denoiser:
         amount: float = 1.0,
         keep_highs: bool = True,
     ) -> None:
+        if not isinstance(model, nn.Module | Exported):
+            raise TrainlabError(
+                f"A {type(model).__name__} is not a model. For a run or a folder, use tl.Denoiser.load."
+            )
         self.model, self.sample_rate, self.amount, self.keep_highs = model, sample_rate, amount, keep_highs
         self._normalize = normalize and not can_stream(model)
 

@@ -81,7 +81,7 @@ def denoise_file(
     keep_highs: bool = True,
 ) -> Path:
     """Denoise an audio file of any length into a new .wav or .flac file, as `denoise` would, and return its path."""
-    source, destination = Path(source), Path(destination)
+    source, destination = Path(source).expanduser(), Path(destination).expanduser()
     exists = AudioError("the file exists already; move it, or choose another name or folder", destination)
     if os.path.lexists(destination):
         raise exists

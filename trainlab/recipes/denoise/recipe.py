@@ -110,8 +110,8 @@ _FOR_DEMUCS = {
     "data.keep_noise": 0.0,
 }
 _LONG = {
-    "steps": 7000,
-    "scheduler.steps": 7000,
+    "steps": 6000,
+    "scheduler.steps": 6000,
     "scheduler.warmup": 100,
     "validate_every": "1000 steps",
     "num_workers": 1,

@@ -6,6 +6,7 @@
 __all__ = ['as_channels', 'DenoisingStream']
 
 # %% ../../../nbs/recipes/denoise/streams.ipynb #89c5e6ba
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -92,8 +93,10 @@ _BLOCK = 2**16
 
 def as_channels(samples: Any, sample_rate: int, start: int = 0) -> np.ndarray:
     """Finite samples as float32 of shape (channels, time). `start` says where in the recording they begin."""
+    if isinstance(samples, bytes | bytearray | memoryview):
+        raise TrainlabError('Bytes do not say what they hold. For 16-bit sound, give np.frombuffer(chunk, "<i2").')
     audio = np.atleast_2d(resample(samples, sample_rate, sample_rate))
-    if not start and len(audio) > min(max(audio.shape[1], 32), 255):
+    if not start and len(audio) > min(max(audio.shape[1], 8), 255):
         raise TrainlabError(f"Audio has the shape (time,) or (channels, time), not {audio.shape}: transpose it.")
     if not (finite := np.isfinite(audio).all(0)).all():
         raise TrainlabError(
@@ -114,7 +117,9 @@ class DenoisingStream:
         keep_highs: bool = True,
         name: str = "the audio",
     ) -> None:
-        if not all(0 < rate <= 768000 and rate == int(rate) for rate in (sample_rate, model_rate)):
+        if not all(
+            isinstance(rate, Real) and 0 < float(rate) <= 768000 and not rate % 1 for rate in (sample_rate, model_rate)
+        ):
             raise TrainlabError(
                 f"Sample rates must be positive whole numbers up to 768000, not {sample_rate} and {model_rate}."
             )

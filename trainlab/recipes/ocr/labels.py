@@ -62,13 +62,20 @@ _LABEL_HEADS = ("label", "labels", "text", "transcription", "transcript", "word"
 
 def _columns(file: Path, header: list[str], rows: list[Any], images: _Images) -> tuple[int, int, int]:
     """The columns of the paths and of the labels, and the number of columns."""
-    width = len(header) if len(header) > 1 else max(min(len(row.cells) for row in rows if len(row.cells) > 1), 2)
+    narrowest, heads = (
+        min(len(row.cells) for row in rows if len(row.cells) > 1),
+        [one.strip().lower() for one in header],
+    )
+    named = [heads.index(head) for head in _LABEL_HEADS if head in heads]
+    width = len(header) if len(header) > 1 and (named or len(header) <= narrowest) else narrowest  # or else a title
     cells = [(at, cell) for row in rows[:1000] for at, cell in enumerate(row.cells[:width]) if cell.strip()]
     votes = Counter[int]()
     for at, cell in cells:
-        votes[at] += images.sureness(cell)
-    paths, heads = votes.most_common(1)[0][0], [cell.strip().lower() for cell in header]
-    named = [heads.index(head) for head in _LABEL_HEADS if head in heads and heads.index(head) != paths]
+        votes[at] += 2 * images.sureness(cell) - (at in named)
+    paths, worded = votes.most_common(1)[0][0], {at for at, cell in cells if not cell.strip().isdecimal()}
+    named = sorted(
+        (at for at in named if at != paths), key=lambda at: at not in worded
+    )  # text, before a class's number
     filled = Counter(at for at, _ in cells if at != paths)
     others = named[:1] or [at for at, count in filled.items() if 2 * count > max(filled.values())]
     if not others:
@@ -94,6 +101,18 @@ class Labels:
     left_out: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
 
 
+def _home(cell: str, name: str) -> str:
+    """The folder that a path has in front of an image's name, such as `train` for `data/train/1.png` and `1.png`."""
+    return "".join(PurePosixPath(cell.strip().replace("\\", "/").lower()).parts[: -len(PurePosixPath(name).parts)][-1:])
+
+
+def _own_home(cells: list[str], images: _Images) -> str:
+    """What a table calls the images' folder. Its rows about another folder are not about these images."""
+    homes = Counter(_home(cell, name) for cell in cells if (name := images.find(cell)))
+    own = images.folder.name.lower()
+    return own if own in homes else max(filter(None, homes), key=homes.__getitem__, default="")
+
+
 def _from_table(file: Path, encoding: str, images: _Images) -> Labels:
     table, labels = read_table(file, images.sureness, encoding), Labels(images.folder, file.name)
     first = next((at for at, row in enumerate(table.rows) if any(map(images.sureness, row.cells[:50]))), None)
@@ -105,7 +124,10 @@ def _from_table(file: Path, encoding: str, images: _Images) -> Labels:
     if all(len(row.cells) < 2 for row in rows):
         raise _no_label(file, rows[0].line)
     paths, texts, width = _columns(file, header, rows, images)
-    given = defaultdict[str, set[str]](set)
+    given, own_home = (
+        defaultdict[str, set[str]](set),
+        _own_home([row.cells[paths] for row in rows if len(row.cells) > paths], images),
+    )
     for row in rows:
         line, cells = row.line, table.cells(row, width, texts)
         path, label = cells[paths], cells[texts]
@@ -115,7 +137,7 @@ def _from_table(file: Path, encoding: str, images: _Images) -> Labels:
             )
         if not _legible(label := _composed(label)):
             raise TrainlabError(f"{file}, line {line}: the label {label[:80]!r} holds a control character. Remove it.")
-        if name := images.find(path):
+        if (name := images.find(path)) and _home(path, name) in ("", own_home):
             given[name].add(label)
         else:
             labels.left_out[f"missing, though {file.name} lists them"].append(f"{path.strip()[:200]} (line {line})")
@@ -153,17 +175,19 @@ def _from_text_files(images: _Images, encoding: str) -> Labels:
             labels.found[name] = label
         else:
             labels.left_out["no text file of its name that holds one line"].append(name)
+    if doubt := doubt_about_table(labels.found):
+        raise TrainlabError(f"The text files in {images.folder} do not hold what the images say: {doubt}.")
     return labels
 
 # %% ../../../nbs/recipes/ocr/labels.ipynb #f8343f59
-_TABLES, _UNREAD = (".txt", ".csv", ".tsv", ".lst", ".gt"), (".json", ".jsonl", ".xml", ".mat", ".xlsx", ".ods")
+_TABLES, _UNREAD = (".txt", ".csv", ".tsv", ".lst", ".gt", ""), (".json", ".jsonl", ".xml", ".mat", ".xlsx", ".ods")
 
 
 def _first_lines(file: Path) -> list[list[str]]:
     """The words of each line at the start of a file, as far as they can be made out in any encoding."""
     with file.open("rb") as opened:
-        text = opened.read(20_000).decode(errors="ignore").replace("\0", "").replace("\\", "/")
-    return [words for line in text.splitlines() if (words := re.findall(r'[^\s,;|"<>\ufeff]+', line))]
+        text = opened.read(20_000).decode(errors="replace").replace("\0", "").lstrip("\ufffd").replace("\\", "/")
+    return [words for line in text.splitlines() if (words := re.findall(r'[^\s,;:|"<>\ufeff]+', line))]
 
 
 def _files_in(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
@@ -174,7 +198,8 @@ def _files_in(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
 def _tables_in(folder: Path, names_image: Callable[[str], object]) -> list[Path]:
     def has_labels(file: Path) -> bool:
         lines = _first_lines(file)
-        return 2 * sum(len(words) > 1 and any(map(names_image, words[:20])) for words in lines) >= max(len(lines), 1)
+        naming = [words for words in lines if any(map(names_image, words[:20]))]
+        return 2 * len(naming) >= len(lines) and any(len(words) > 1 for words in naming)
 
     return [file for file in _files_in(folder, _TABLES) if has_labels(file)]
 
@@ -194,6 +219,11 @@ def _table_for(images: _Images) -> Path | None:
         raise TrainlabError(
             f"{tables[0].parent} holds {format_names([one.name for one in tables])}. Give the one to use as the path."
         )
+    if not tables and os.access(folder.parent, os.R_OK):
+        for file in _tables_in(folder.parent, lambda word: "/" not in word and images.sureness(word) == 2):
+            raise TrainlabError(
+                f"{file} names the images of {folder}. If it holds their labels, move it into that folder."
+            )
     for file in [] if tables else _files_in(folder, _UNREAD):
         if file.suffix.lower() in _UNREAD[3:] or any(is_image(word) for words in _first_lines(file) for word in words):
             raise TrainlabError(

@@ -28,6 +28,9 @@ _STOCK_NAMES = {
     "val",
     "word",
 }
+_MADE_BY_A_DEVICE = re.compile(
+    r"screen ?shot|20\d{6}[-_]\d{4}|[a-r]\d\d-\d{3}\w?-\d\d|\w*\d_(crop|line|word)_?\d", re.IGNORECASE
+)
 _NUMBERED_WORD = re.compile(r"\d+_[^\W\d_][^_]*_(\d+)")  # as in MJSynth
 
 
@@ -47,6 +50,8 @@ def doubt_about_names(labels: Mapping[str, str]) -> str | None:
         return None
     if {re.sub(r"[-\s(]*\d*\)?$", "", text).lower() for text in texts} <= _STOCK_NAMES:
         return f"{next(iter(labels))} would be read as {texts[0]!r}, and the others likewise"
+    if all(map(_MADE_BY_A_DEVICE.match, stems)):
+        return f"{next(iter(labels))} is named after its time or its place, as the others are"
     if len(texts) > 1 and len(set(texts)) == 1:
         return f"every image would be read as {texts[0]!r}"
     if all(map(_NUMBERED_WORD.fullmatch, stems)) and len({stem.split("_")[1] for stem in stems}) > len(stems) / 2:
@@ -56,6 +61,9 @@ def doubt_about_names(labels: Mapping[str, str]) -> str | None:
     return _counting(texts)
 
 # %% ../../../nbs/recipes/ocr/plausibility.ipynb #884093cc
+_BOXES = re.compile(r'\[\s*\{\s*"|(-?\d+,\s*){7}|(ok|err?) (\d+ ){4}|\d+( 0?\.\d+){4}')  # PaddleOCR, ICDAR, IAM, YOLO
+
+
 def doubt_about_table(labels: Mapping[str, str]) -> str | None:
     """Why a table's labels, by the name of their image, are none."""
 
@@ -64,13 +72,16 @@ def doubt_about_table(labels: Mapping[str, str]) -> str | None:
         return bool(found and found[1] == text)
 
     kinds = {
-        "places boxes, as for text detection": lambda _, text: re.match(r'\[\s*\{\s*"|(-?\d+,\s*){7}', text),
+        "places boxes, as for text detection": lambda _, text: re.match(_BOXES, text),
+        "starts with a separator": lambda _, text: text.startswith((": ", "= ")),
         "names another image": lambda _, text: PurePosixPath(text).suffix.lower() in IMAGE_SUFFIXES,
         "is the word's number in a lexicon": is_index,
     }
     for words, holds in kinds.items():
         if 2 * len(found := [name for name, text in labels.items() if holds(name, text)]) > len(labels):
             return f"the label of {found[0]}, {labels[found[0]][:40]!r}, {words}"
+    if len(labels) > 2 and {text.lower() for text in labels.values()} <= {"train", "val", "valid", "dev", "test"}:
+        return "each label names a split"
     if len(labels) > 9 and len(texts := set(labels.values())) == 1:
         return f"every label is {texts.pop()[:40]!r}"
     return None
