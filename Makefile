@@ -12,11 +12,20 @@ export ORT_DISABLE_TELEMETRY := 1
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-# What trainlab itself needs. PESQ is built from source, and trainlab works without it.
-.venv/.runs: pyproject.toml constraints.txt | $(BIN)/python
+# What training in a terminal needs: trainlab's dependencies, less those for notebooks and trackers. PESQ is built from
+# source, and trainlab works without it.
+.venv/.trains: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing trainlab into .venv. This happens once."
-	$(INSTALL) --editable .
+	$(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' \
+		| grep -vE '^(anywidget|fsspec|ipywidgets|jupyterlab|librosa|nbformat|plotly|wandb)' > .venv/training.txt
+	$(INSTALL) --requirement .venv/training.txt
+	$(INSTALL) --quiet --no-deps --editable .
 	$(INSTALL) --quiet pesq || echo "PESQ could not be built, so runs are ranked by STOI."
+	touch $@
+
+# The rest of trainlab's dependencies.
+.venv/.runs: .venv/.trains
+	$(INSTALL) --editable .
 	touch $@
 
 # Everything, with the tools and the libraries that the tests compare with.
@@ -26,9 +35,9 @@ $(READY): pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --quiet --editable '.[dev]'
 	@# Apart, for the tests that need timm: beside a CPU build of torch, PyPI's torchvision breaks whatever imports it.
 	$(INSTALL) --quiet --no-deps --upgrade --target .venv/timm timm torchvision
-	touch $@ .venv/.runs
+	touch $@ .venv/.trains .venv/.runs
 
-demo: .venv/.runs
+demo: .venv/.trains
 	$(BIN)/trainlab train denoise $(ARGS)
 
 lab: .venv/.runs
@@ -71,7 +80,7 @@ test-notebooks: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/nbdev_test --n_workers 2
 
 test-processes: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 	$(BIN)/pytest tests/accelerator
 
 coverage: $(READY)
