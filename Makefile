@@ -12,12 +12,12 @@ export ORT_DISABLE_TELEMETRY := 1
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-# What training in a terminal needs: trainlab's dependencies, less those for notebooks and trackers. PESQ is built from
+# What training in a terminal needs: trainlab's dependencies, less those that the demo never imports. PESQ is built from
 # source, and trainlab works without it.
 .venv/.trains: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing trainlab into .venv. This happens once."
 	$(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' \
-		| grep -vE '^(anywidget|fsspec|ipywidgets|jupyterlab|librosa|nbformat|plotly|wandb)' > .venv/training.txt
+		| grep -vE '^(anywidget|fsspec|ipywidgets|jupyterlab|librosa|nbformat|numba|plotly|wandb)' > .venv/training.txt
 	$(INSTALL) --requirement .venv/training.txt
 	$(INSTALL) --quiet --no-deps --editable .
 	$(INSTALL) --quiet pesq || echo "PESQ could not be built, so runs are ranked by STOI."

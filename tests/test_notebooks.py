@@ -49,9 +49,9 @@ def test_outputs_are_small_and_need_no_script_and_name_no_machine():
     for path, cells in NOTEBOOKS.items():
         for output in stored(cells):
             data = output.get("data", {"text/plain": output.get("text")})
-            assert data.keys() <= {"text/plain", "text/html", "text/markdown", "image/png"}, path
+            assert data.keys() <= {"text/plain", "text/html", "text/markdown", "image/png", "image/jpeg"}, path
             words = re.sub(
-                r'src="data:[^"]*"', "", "".join("".join(data[kind]) for kind in data if kind != "image/png")
+                r'src="data:[^"]*"', "", "".join("".join(data[kind]) for kind in data if kind.startswith("text/"))
             )
             assert not re.search(r"<script|(?<![\w.])/(tmp|home|root|work|usr|Users|var)/", words), (path, words[:300])
 

@@ -82,6 +82,4 @@ def doubt_about_table(labels: Mapping[str, str]) -> str | None:
             return f"the label of {found[0]}, {labels[found[0]][:40]!r}, {words}"
     if len(labels) > 2 and {text.lower() for text in labels.values()} <= {"train", "val", "valid", "dev", "test"}:
         return "each label names a split"
-    if len(labels) > 9 and len(texts := set(labels.values())) == 1:
-        return f"every label is {texts.pop()[:40]!r}"
     return None

@@ -74,7 +74,7 @@ class _Tier(nn.Module):
 # %% ../../../nbs/recipes/samplernn/model.ipynb #53873f55
 def _waves(levels: int, count: int) -> Tensor:
     half_turns = torch.logspace(0, math.log10(max(levels / 4, 1)), (count + 1) // 2)
-    angles = math.pi * torch.linspace(-0.5, 0.5, levels)[:, None] * half_turns
+    angles = math.pi * torch.linspace(-0.5, 0.5, levels, device=half_turns.device)[:, None] * half_turns
     return torch.stack([angles.sin(), angles.cos()], -1).flatten(1)[:, :count]
 
 
