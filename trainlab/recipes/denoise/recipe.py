@@ -114,7 +114,6 @@ _LONG = {
     "scheduler.steps": 6000,
     "scheduler.warmup": 100,
     "validate_every": "1000 steps",
-    "num_workers": 1,
     "ema": 0.998,
     "model.groups": 16,
     "model.channels": 48,
