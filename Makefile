@@ -23,9 +23,9 @@ $(BIN)/python:
 	$(INSTALL) --quiet pesq || echo "PESQ could not be built, so runs are ranked by STOI."
 	touch $@
 
-# The rest of trainlab's dependencies.
+# The rest of trainlab's dependencies, and the extras that the tutorials use.
 .venv/.runs: .venv/.trains
-	$(INSTALL) --editable .
+	$(INSTALL) --editable '.[asr,mesh,onnx]'
 	touch $@
 
 # Everything, with the tools and the libraries that the tests compare with.
