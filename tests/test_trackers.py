@@ -15,6 +15,7 @@ from pathlib import Path
 import filelock
 import jobs
 import numpy as np
+import psutil
 import pytest
 import soundfile
 from standins import KEY, CometServer, WandBServer
@@ -63,6 +64,13 @@ def one_warning():
         yield texts
     texts += [str(one.message) for one in caught if one.category is tl.TrainlabWarning]
     assert len(texts) == 1, texts
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def holding(folder, text):
@@ -242,6 +250,7 @@ def test_a_server_that_is_down_costs_one_warning_and_no_data(server, tmp_path):
 
 def test_an_outage_in_mid_run_is_made_up_without_doubles(server, tmp_path):
     tones(tmp_path / "run", trackers=tl.WandB(suspects=0, wait=WAIT)).fit(steps=4)
+    uploaders = []
 
     class Outage(tl.Plugin):
         def on_step(self, training, step):
@@ -249,6 +258,9 @@ def test_an_outage_in_mid_run_is_made_up_without_doubles(server, tmp_path):
             time.sleep(0.05)
             if server.config(*server.runs)["trainer.goal.steps"] != 4:
                 server.down = lambda path: True
+                uploaders.extend(one for one in psutil.Process().children(recursive=True) if "wandb" in one.name())
+                for uploader in uploaders:
+                    uploader.suspend()  # as on a busy machine, where it is slow to notice that it is not wanted
                 training.stop("the server is down")
 
     with one_warning() as said:
@@ -256,6 +268,8 @@ def test_an_outage_in_mid_run_is_made_up_without_doubles(server, tmp_path):
             steps=2000
         )
     assert "wandb failed" in said[0] and len(wandb_points(server.rows(*server.runs))) < len(points(run))
+    assert uploaders
+    jobs.until(lambda: all(map(has_ended, uploaders)))
     server.down = lambda path: False
     held = len(server.rows(*server.runs))
     assert tl.sync(run) == {"wandb": run.step - held}

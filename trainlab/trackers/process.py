@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import TrainlabError
-from ..processes import Channel, Child
+from ..processes import Channel, Child, kill_descendants
 from ..store.secrets import scrubbed
 from .base import Tracker
 from .sender import Signals, follow
@@ -46,6 +46,7 @@ def serve(channel: Channel, parent: int) -> None:
         os.nice(5)
 
     def leave() -> None:
+        kill_descendants(os.getpid())  # a client's uploader would go on sending beside the next follower
         shutil.rmtree(scratch, ignore_errors=True)
         os._exit(0)  # past the clients' exit hooks, which would wait for their servers again
 
