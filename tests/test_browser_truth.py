@@ -65,6 +65,35 @@ def test_it_returns_after_every_reload(notebook_of):
     panel.press("Stop", "stopped")
 
 
+# An output's poll for its widget wakes only once the widgets are rebuilt and its two seconds are up.
+BUSY_PAGE = """
+const later = window.setTimeout;
+window.setTimeout = (wake, ...rest) => {
+    if (!new Error().stack.includes("get_model")) return later(wake, ...rest);
+    const began = Date.now(), look = () => {
+        if (!window.trainlabShared) return later(look);
+        while (Date.now() < began + 2100);
+        window.missedItsModel = true;
+        wake();
+    };
+    return look();
+};
+"""
+
+
+def test_it_returns_to_a_page_that_was_too_busy_to_find_it(notebook_of):
+    notebook = notebook_of("tiny(run_dir='busy').start(minutes=30)")
+    panel = Panel(cell := notebook.run("busy"))
+    expect(panel.root).to_contain_text("time left")
+    notebook.page.add_init_script(BUSY_PAGE)
+    notebook.reload()
+    notebook.page.wait_for_function("window.missedItsModel")
+    panel.until(panel.steps_drawn)
+    expect(cell.locator(".tl-panel")).to_have_count(1)
+    expect(cell.get_by_text("This is a snapshot")).to_be_hidden()
+    panel.press("Stop", "stopped")
+
+
 @pytest.mark.parametrize("how", ["restarted", "killed"])
 def test_it_says_when_its_kernel_has_gone(notebook_of, lab_folder, how):
     notebook = notebook_of(f"tiny(run_dir='{how}').start(minutes=30)")
