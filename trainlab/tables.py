@@ -66,13 +66,13 @@ def _quoted_rows(text: str, separator: str) -> Iterator[TextRow]:
         raise csv.Error(f"line {line}: {error}") from None
 
 
-def _is_quoted(text: str, separator: str) -> bool:
+def _is_quoted(text: str, separator: str, usually: bool) -> bool:
     mark = re.escape(separator)
     cell = re.compile(rf'(?<![^{mark}\n])"((?:[^"]++|"")*+)" *(?![^{mark}\n])')
     inside = [inner for inner in cell.findall(text) if not ("\n" in inner and separator in inner)]  # that is two rows
     needed = any('""' in inner or separator in inner or "\n" in inner for inner in inside)
     stray = len(inside) < len(cell.findall(text)) or '"' in cell.sub("", text)
-    if separator in ",;":
+    if usually:
         opens_and_goes_on = re.search(rf'{mark} *"[^"\n]+" *[^"\s{mark}]', text)
         from_easyocr = text.startswith("filename,words\n") and len(inside) < text.strip().count("\n")
         return needed or not (opens_and_goes_on or from_easyocr)
@@ -102,10 +102,17 @@ def _icdar_rows(text: str) -> list[TextRow]:
     ]
 
 
+_WITH_SCRIPT = re.compile(
+    r"^[^,\n]+\.(?:png|jpg),(?:Arabic|Bangla|Chinese|Hindi|Japanese|Korean|Latin|Mixed|None|Symbols),.", re.MULTILINE
+)
+
+
 def _rows(text: str, separator: str) -> Iterator[TextRow]:
+    if multilingual := separator == "," and 2 * len(_WITH_SCRIPT.findall(text)) > text.strip().count("\n") + 1:
+        text = re.sub(r"^([^,\n]*),[^,\n]*,", r"\1,", text, flags=re.MULTILINE)
     if separator == "," and (rows := _icdar_rows(text)):
         return iter(rows)
-    if separator != " " and _is_quoted(text, separator):
+    if separator != " " and _is_quoted(text, separator, usually=separator in ",;" and not multilingual):
         return _quoted_rows(text, separator)
     lines = enumerate(io.StringIO(text), 1)
     if separator == " ":

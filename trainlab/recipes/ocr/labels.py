@@ -17,7 +17,7 @@ from typing import Any
 
 from ... import TrainlabError
 from .images import find_images, is_image
-from .plausibility import doubt_about_names, doubt_about_table
+from .plausibility import doubt_about_names, doubt_about_table, places_boxes
 from ...utils import format_names, read_table, read_text
 
 # %% ../../../nbs/recipes/ocr/labels.ipynb #e1516cff
@@ -204,6 +204,11 @@ def _tables_in(folder: Path, names_image: Callable[[str], object]) -> list[Path]
     return [file for file in _files_in(folder, _TABLES) if has_labels(file)]
 
 
+def _holds_boxes(file: Path) -> bool:
+    lines = _first_lines(file)
+    return 2 * sum(places_boxes(" ".join(words[1:])) for words in lines) > len(lines)
+
+
 def _table_for(images: _Images) -> Path | None:
     folder = images.folder
     homes = [folder, *[folder.parent] * (folder.name == "images")]
@@ -215,6 +220,7 @@ def _table_for(images: _Images) -> Path | None:
     )
     if not tables and os.access(folder.parent, os.R_OK):
         tables = _tables_in(folder.parent, lambda word: f"/{folder.name}/" in f"/{word}" and images.find(word))
+    tables = [file for file in tables if not _holds_boxes(file)] or tables  # ICDAR has coords.txt beside gt.txt
     if len(tables) > 1:
         raise TrainlabError(
             f"{tables[0].parent} holds {format_names([one.name for one in tables])}. Give the one to use as the path."
