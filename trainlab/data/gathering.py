@@ -6,6 +6,7 @@
 __all__ = ['Sample', 'stems_and_fields', 'folder_samples', 'pair_samples', 'stored_samples']
 
 # %% ../../nbs/data/gathering.ipynb #2705116f
+import os
 import re
 import unicodedata
 import warnings
@@ -17,6 +18,7 @@ from typing import Any
 from ..audio.files import find_files
 from ..audio.pairing import pair_folders
 from .fields import MOST_BYTES
+from .shard_pairs import GROUP_FIELD
 from .shard_writer import key_for
 from .shards import Shards
 from .shardstreams import ShardStream
@@ -76,14 +78,18 @@ def folder_samples(folder: Path, target: Path | None = None) -> list[Sample]:
 
 
 def pair_samples(noisy: Path, clean: Path, pair_by: str | None = None) -> list[Sample]:
-    """The recordings of two folders, paired as for training, as fields such as `noisy.wav` and `clean.flac`."""
+    """The recordings of two folders, paired as for training, as fields such as `noisy.wav` and `clean.flac`.
+
+    If inputs share a target, one more field names each sample's target, so that a split can keep them together.
+    """
     (pairing := pair_folders(noisy, clean, pair_by)).check(noisy, clean)
     _left_out([pairing.describe(str(noisy), str(clean))] * bool(pairing.unpaired), "having no partner")
-    sides = ({"noisy": noisy / ours, "clean": clean / theirs} for ours, theirs in pairing.pairs)
-    return [
-        {"__key__": key_for(name), **{side + path.suffix: path for side, path in paths.items()}}
-        for (name, _), paths in zip(pairing.pairs, sides, strict=True)
-    ]
+    samples, some_share = [], len({*pairing.shared.values()}) < len(pairing.pairs)
+    for ours, theirs in pairing.pairs:
+        sides = {"noisy": noisy / ours, "clean": clean / theirs}
+        sample: Sample = {"__key__": key_for(ours), **{side + path.suffix: path for side, path in sides.items()}}
+        samples.append(sample | {GROUP_FIELD: os.fsencode(pairing.shared[ours])} if some_share else sample)
+    return samples
 
 
 def stored_samples(source: ShardPaths, partial: bool = False) -> Iterator[Sample]:

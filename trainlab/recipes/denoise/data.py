@@ -60,6 +60,12 @@ def split_names(names: Sequence[str], speakers: Sequence[Any], fraction: float) 
     return [name for name in names if name not in held], [name for name in names if name in held]
 
 # %% ../../../nbs/recipes/denoise/data.ipynb #ad605b7d
+def _split_pairs(shared: Mapping[str, str], data: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+    """As `split_names`, with all the pairs that share a target on one side."""
+    held = {*split_names(sorted({*shared.values()}), data["valid_speakers"], data["valid_fraction"])[1]}
+    return [name for name in shared if shared[name] not in held], [name for name in shared if shared[name] in held]
+
+
 def _from_shards(
     roles: Mapping[str, list[Any]], data: Mapping[str, Any], own_valid: PairedAudio | None, **reading: Any
 ) -> dict[str, Any]:
@@ -67,7 +73,7 @@ def _from_shards(
     held = {role: pairs[role].whole(pairs[role].names) for role in pairs.keys() - {"train"}}
     names, valid = pairs["train"].names, own_valid or (None if data["valid_speakers"] else held.get("valid"))
     if valid is None:
-        names, for_validation = split_names(names, data["valid_speakers"], data["valid_fraction"])
+        names, for_validation = _split_pairs(pairs["train"].shared, data)
         valid = pairs["train"].whole(for_validation)
     return {"train": pairs["train"].crops(names, data["seconds"]), "valid": valid, "test": held.get("test")}
 
@@ -86,10 +92,6 @@ def denoise_datasets(data: Mapping[str, Any]) -> dict[str, Any]:
     paired: Callable[..., PairedAudio] = functools.partial(PairedAudio, pair_by=data["pair_by"], **shared)
     own_valid = paired(data["valid_noisy"], data["valid_clean"]) if data["valid_noisy"] else None
 
-    def split(names: Sequence[str]) -> tuple[list[str], list[str]]:
-        speakers = data["valid_speakers"] or ([] if given else [_SAMPLE_SPEAKER])
-        return (list(names), []) if own_valid else split_names(names, speakers, data["valid_fraction"])
-
     if given in (["path"], ["noisy", "clean"]):
         try:
             layout = find_pair_folders(data["path"]) if data["path"] else None
@@ -100,14 +102,15 @@ def denoise_datasets(data: Mapping[str, Any]) -> dict[str, Any]:
         if data["path"] and not layout:
             return _from_shards(roles, data, own_valid, **shared)
         train = paired(*(layout.train if layout else (data["noisy"], data["clean"])), seconds=data["seconds"])
-        valid, held = train.whole(), {*split(sorted({*train.shared.values()}))[1]}  # all mixes of one clean file
-        valid.names = [name for name in train.names if train.shared[name] in held]
-        train.names = [name for name in train.names if train.shared[name] not in held]
+        valid = own_valid or train.whole()
+        if not own_valid:
+            train.names, valid.names = _split_pairs({name: train.shared[name] for name in train.names}, data)
         test = paired(*layout.test) if layout and layout.test else None
-        return {"train": train, "valid": own_valid or valid, "test": test}
+        return {"train": train, "valid": valid, "test": test}
 
     clean, noise = (data["clean"], data["noise"]) if given else (data_samples() / "speech", data_samples() / "noise")
-    for_training, for_validation = split(find_audio(clean))
+    names, speakers = find_audio(clean), data["valid_speakers"] or ([] if given else [_SAMPLE_SPEAKER])
+    for_training, for_validation = (names, []) if own_valid else split_names(names, speakers, data["valid_fraction"])
     if data["more_voices"] and not given:
         clean, voices = data_samples(), [f"voices/{name}" for name in find_audio(data_samples() / "voices")]
         for_training = [*(f"speech/{name}" for name in for_training), *voices]
