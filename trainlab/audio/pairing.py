@@ -82,7 +82,7 @@ class Pairing:
                 raise TrainlabError(f"No file has the same name in both folders ({left_out}). {advice}")
             raise TrainlabError(f"No files are paired by {self.rule} ({left_out}).")
 
-# %% ../../nbs/audio/pairing.ipynb #47bb650e
+# %% ../../nbs/audio/pairing.ipynb #867e3258
 @dataclass(frozen=True)
 class _PairRule:
     words: str
@@ -185,7 +185,7 @@ def _completed(
     shared = {name: rule.shared(target) for name, target in pairs}
     return Pairing(sorted(pairs), only_first, only_second, sorted(ambiguous), rule.words, shared)
 
-# %% ../../nbs/audio/pairing.ipynb #02856cf6
+# %% ../../nbs/audio/pairing.ipynb #27acd3d5
 def is_pair_manifest(pair_by: str | os.PathLike[str]) -> bool:
     """Whether `pair_by` names a table, and not a pattern.
 

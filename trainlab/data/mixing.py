@@ -140,7 +140,8 @@ class MixedAudio(Dataset[tuple[torch.Tensor, torch.Tensor]]):
         keep_noise: The target keeps this much of the noise, which teaches a model to turn it down no further.
         normalize: Divide both signals by the noisy one's standard deviation.
         seed: With one, an index always gives the same mix, as validation needs.
-        cache_mb: How much decoded audio each process keeps.
+        cache_mb: How much decoded audio each process keeps. Loader workers start afresh in each epoch, and decode it
+            again, so a few hundred files load faster with no workers, or with a `DataLoader`'s persistent ones.
     """
 
     def __init__(
