@@ -55,7 +55,7 @@ def shards_by_role(source: str) -> dict[str, list[Shard]]:
     return found if "train" in found or not found else {"train": sum(found.values(), [])}
 
 # %% ../../nbs/data/shard_pairs.ipynb #7dfe4e8d
-GROUP_FIELD = "group.txt"
+GROUP_FIELD = "shared_target.txt"
 
 
 def _choices(sides: Sequence[str]) -> list[list[str]]:
@@ -108,7 +108,7 @@ class ShardedPairs:
     """The pairs in some shards, from which datasets are cut by name. Those that lack a side are named and left out.
 
     `names` lists the pairs. `shared` gives each a name that is the same for all the pairs with one target: the text of
-    its field "group.txt" if it has one, and else its own.
+    its field "shared_target.txt" if it has one, and else its own.
 
     Args:
         paths: The shards, plain or compressed, as `shards_by_role` gives them.

@@ -61,8 +61,8 @@ def doubt_about_names(labels: Mapping[str, str]) -> str | None:
     return _counting(texts)
 
 # %% ../../../nbs/recipes/ocr/plausibility.ipynb #884093cc
-# PaddleOCR, ICDAR, IAM and YOLO
-_BOXES = re.compile(r'\[\s*\{\s*"|(-?\d+[,\s]\s*){7}\S|(ok|err?) (\d+ ){4}|\d+( 0?\.\d+){4}')
+# PaddleOCR, ICDAR with commas or spaces, IAM and YOLO
+_BOXES = re.compile(r'\[\s*\{\s*"|(-?\d+,\s*){7}|(?=.*\d\d)(-?\d+ ){7}-?\d|(ok|err?) (\d+ ){4}|\d+( 0?\.\d+){4}')
 
 
 def places_boxes(text: str) -> bool:
