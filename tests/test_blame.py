@@ -5,6 +5,7 @@ import itertools
 import shutil
 import tarfile
 import threading
+import time
 import unicodedata
 import warnings
 
@@ -219,10 +220,25 @@ class Drive:
             raise OSError(self.error, "The file is away") if self.error else RuntimeError("System error.")
         return self.data[index][0] + torch.randn(4) / 10, self.data[index][1]
 
-    def leave(self, seconds=None):
+    def leave(self):
         self.marker.touch()
-        if seconds:
-            threading.Timer(seconds, self.marker.unlink).start()
+
+
+class BriefOutage(tl.Plugin):
+    """Takes data away after a step, and brings it back once the run has waited for it a little."""
+
+    def __init__(self, step, leave, come_back):
+        self.step, self.leave, self.come_back = step, leave, come_back
+
+    def on_step(self, training, step):
+        if step.number == self.step:
+            self.leave()
+            threading.Thread(target=self.outlast, args=[training.writer.folder.path / "train.log"]).start()
+
+    def outlast(self, log):
+        until(lambda: "waiting for" in log.read_text())
+        time.sleep(0.5)
+        self.come_back()
 
 
 @pytest.mark.parametrize(
@@ -245,7 +261,8 @@ def test_an_outage_changes_nothing(tmp_path, drive, form, step):
         files = Drive(tmp_path / "away", **drive)
         train = Endless(files) if form == "stream" else files
         options = {"valid": files, "num_workers": 2 * (form == "workers"), "batch_size": 8}
-        return trainer_for(tmp_path / name, train, plugins=[At(step, lambda: files.leave(1))], **options).fit(4)
+        outage = BriefOutage(step, files.leave, files.marker.unlink)
+        return trainer_for(tmp_path / name, train, plugins=[outage], **options).fit(4)
 
     unbroken, waited = trained("unbroken", None), trained("waited", step)
     assert_same_weights(unbroken, waited)
@@ -276,7 +293,8 @@ def test_a_second_drive_is_waited_for_in_full(tmp_path):
 
 def test_the_first_validation_waits_and_flags_nothing(tmp_path):
     valid = Drive(tmp_path / "away", None)
-    run = trainer_for(tmp_path / "short", points(), valid=valid, plugins=[At(6, lambda: valid.leave(1))]).fit(1)
+    outage = BriefOutage(6, valid.leave, valid.marker.unlink)
+    run = trainer_for(tmp_path / "short", points(), valid=valid, plugins=[outage]).fit(1)
     assert len(run.problems()) == 0
 
     options = {"valid": valid, "plugins": [At(6, valid.leave)], "outage_minutes": 0.005}
@@ -295,12 +313,11 @@ def test_shards_that_go_away_are_waited_for(tmp_path):
                 np.save(file := tmp_path / f"{number}{row}.npy", np.full(4, row / 8, np.float32))
                 shard.add(file, file.name)
 
-    def leave():
-        threading.Timer(1, folder.rename(tmp_path / "elsewhere").rename, [folder]).start()
-
     def trained(name, step):
         stream = tl.ShardStream(folder, transform=lambda sample: (sample["npy"], sample["npy"][:1]))
-        return trainer_for(tmp_path / name, stream, plugins=[At(step, leave)], batch_size=4).fit(3)
+        elsewhere = tmp_path / "elsewhere"
+        outage = BriefOutage(step, lambda: folder.rename(elsewhere), lambda: elsewhere.rename(folder))
+        return trainer_for(tmp_path / name, stream, plugins=[outage], batch_size=4).fit(3)
 
     assert_same_weights(trained("unbroken", None), waited := trained("waited", 7))
     assert "the data is back" in (waited.path / "train.log").read_text()

@@ -24,6 +24,16 @@ def tiny(**options):
     model, inputs = nn.Linear(4, 1), torch.randn(4096, 4)
     data = torch.utils.data.TensorDataset(inputs, inputs[:, :1] + torch.randn(4096, 1))
     return tl.Trainer(model, nn.MSELoss(), torch.optim.SGD(model.parameters(), 0.003), train=data, **options)
+
+class Until(tl.Plugin):
+    "Finishes a run once a file exists, so that the test says when it ends, however slow the page is."
+
+    def __init__(self, file):
+        self.file = file
+
+    def on_step(self, training, step):
+        if step.number >= 8 and os.path.exists(self.file):
+            training.stop()
 """
 
 
@@ -143,9 +153,11 @@ def test_a_followed_run_comes_back_by_itself(notebook_of, lab_folder):
     panel.reaches("finished")
 
 
-def test_waiting_for_a_paused_run(notebook_of):
-    notebook = notebook_of("(trainer := tiny(run_dir='waited')).start(minutes=0.15)", "print(trainer.wait().status)")
+def test_waiting_for_a_paused_run(notebook_of, lab_folder):
+    begin = "(trainer := tiny(run_dir='waited', plugins=[Until('was-paused')])).start()"
+    notebook = notebook_of(begin, "print(trainer.wait().status)")
     Panel(notebook.run("waited")).press("Pause", "paused")
+    (lab_folder / "was-paused").touch()
     expect(notebook.run("trainer.wait()")).to_contain_text(re.compile(r"wait\(\) resumes it.\s+finished"))
 
 
@@ -272,14 +284,15 @@ def test_layers(notebook_of):
 
 SWEPT = """
 def experiment(lr=0.05):
-    return toy_trainer(None, lr)
+    return toy_trainer(None, lr, plugins=[Until('first-may-end' if lr < 0.01 else 'rest-may-end')])
 
-sweep = tl.sweep(experiment, {'lr': [-1, 0.003, 0.03, 0.1], 'seed': [0, 1]}, run_dir='swept', minutes=0.04)
+sweep = tl.sweep(experiment, {'lr': [-1, 0.003, 0.03, 0.1], 'seed': [0, 1]}, run_dir='swept', minutes=30)
 sweep
 """
 
 
-def test_a_sweep(notebook_of):
+def test_a_sweep(notebook_of, lab_folder):
+    (lab_folder / "first-may-end").touch()
     notebook = notebook_of(SWEPT)
     panel = Panel(notebook.run("swept"))
     expect(panel.root).to_contain_text(re.compile(r"The sweep swept is going: .*finished"))
@@ -287,6 +300,7 @@ def test_a_sweep(notebook_of):
     panel.button("Stop the sweep").click()
     expect(panel.root).to_contain_text("The same call carries on")
 
+    (lab_folder / "rest-may-end").touch()
     panel = Panel(notebook.run("swept"))
     expect(panel.root).to_contain_text("has ended: 6 finished, 2 failed")
     panel.tab("Previews")

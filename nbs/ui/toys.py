@@ -48,7 +48,7 @@ def toy_trainer(run_dir, lr=0.05, **options):
 
 def until(condition):
     """Wait for a condition, and fail if it does not come."""
-    deadline = time.monotonic() + 60
+    deadline = time.monotonic() + 300
     while not condition():
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.01)

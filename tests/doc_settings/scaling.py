@@ -3,8 +3,8 @@ from doc_settings.common import small_trainer
 import trainlab as tl
 
 job = small_trainer(run_dir="runs/big")
-job.start(minutes=1)
+job.start()
 
 
 def afterwards():
-    assert job.wait(60).status == "stopped"
+    assert job.wait(300).status == "stopped"
