@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 # Python compiles the few files that it imports when it first needs them, which is far quicker than compiling them all.
+# It must be free to keep them, which many containers forbid, or every process would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --no-compile --constraint constraints.txt
 QUARTO := $(or $(shell command -v quarto),.venv/quarto/bin/quarto)
 export PATH := $(CURDIR)/$(BIN):$(PATH)

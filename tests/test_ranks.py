@@ -9,7 +9,6 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
-import torchmetrics
 from jobs import At, Augmented, assert_same_run, die, trainer_for, until
 from ranks import LOOPBACK, free_port, launched, on_ranks
 from torch import nn
@@ -34,6 +33,8 @@ class Unreadable(Augmented):
 
 def plain(run_dir, seed=0, loss=None, **options):
     """Without dropout or BatchNorm. With 3 ranks, the last batch of 13 leaves two ranks with nothing."""
+    import torchmetrics  # which takes seconds, and every loader worker imports this file
+
     torch.manual_seed(seed)
     model = nn.Sequential(nn.Linear(6, 16), nn.Tanh(), nn.Linear(16, 6), nn.Unflatten(1, (2, 3)))
     defaults = {"train": Labelled(13), "valid": Labelled(7), "batch_size": 4, "clip_norm": 0.5, "progress": False}
