@@ -1,34 +1,11 @@
-"""Precisions, compilation and devices, under the whole Trainer. Those marked `gpus` run only where there are GPUs."""
-
-import warnings
+"""Precisions, compilation and devices, under the whole Trainer. Those that need a real GPU are in `gpu/`."""
 
 import pytest
 import torch
-from jobs import At, assert_same_run, trainer_for
-from ranks import on_ranks
-from test_ranks import plain
+from jobs import trainer_for
 
 import trainlab as tl
-from trainlab.loop.precision import LossScale
-
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpus(1))]
-
-
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(("precision", "kind"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
-def test_mixed_precision_learns_and_resumes_exactly(tmp_path, device, precision, kind):
-    options, seen = {"device": device, "precision": precision, "deterministic": True, "batch_size": 8}, set()
-    summed = {"loss_fn": torch.nn.MSELoss(reduction="sum")}  # whose gradients overflow at the first scale
-    trainer = trainer_for(tmp_path / "unbroken", **options).configure(**summed)
-    trainer.model[0].register_forward_hook(lambda module, inputs, output: seen.add(output.dtype))
-    run = trainer.fit(epochs=4)
-    first, *_, last = run.history("valid/loss")["value"]
-    assert seen == {kind} and last < first and run.incidents().empty
-    if precision == "fp16":  # it overflowed, and that was no incident
-        assert run.history("train/loss_scale")["value"].iloc[-1] < LossScale().scale
-    for epochs in (2, 4):
-        trainer_for(tmp_path / "resumed", **options).configure(**summed).fit(epochs)
-    assert_same_run(tmp_path / "resumed", tmp_path / "unbroken")
+from trainlab.loop.logs import Logged, counting_steps, logging_to
 
 
 def test_a_nan_sample_is_still_an_incident_in_fp16(tmp_path):
@@ -52,41 +29,36 @@ def test_a_compiled_run_is_guarded_and_its_checkpoints_load_without_compiling(tm
     assert uncompiled.fit(epochs=2).epoch == 2
 
 
-def without_validation(run_dir, **options):
-    """Its dataset and its optimizer fetch no numbers of their own."""
-    data = torch.utils.data.TensorDataset(torch.randn(640, 6), torch.randn(640, 2))
-    model = torch.nn.Sequential(torch.nn.Linear(6, 8), torch.nn.BatchNorm1d(8), torch.nn.Linear(8, 2))
-    model.register_forward_hook(lambda module, inputs, output: tl.log("size", output.abs()))
-    optimizer, loss = torch.optim.SGD(model.parameters(), 0.01), torch.nn.MSELoss()
-    return tl.Trainer(model, loss, optimizer, train=data, clip_norm=1.0, run_dir=run_dir, progress=False, **options)
+def doubled(inputs):
+    tl.log("input", inputs)
+    return 2 * inputs
 
 
-@pytest.mark.gpus(1)
-def test_a_step_waits_for_the_gpu_once(tmp_path):
-    plugins = [At(step, lambda mode=mode: torch.cuda.set_sync_debug_mode(mode)) for step, mode in [(2, 1), (17, 0)]]
-    with warnings.catch_warnings(record=True) as heard:
-        warnings.simplefilter("always")
-        without_validation(tmp_path, device="cuda", plugins=plugins, layers_every=None).fit(steps=18)
-    assert sum("called a synchronizing" in str(warning.message) for warning in heard) == 15
+def test_a_function_that_logs_is_one_graph_inside_a_run_and_one_outside():
+    graphs = []
+    compiled = torch.compile(doubled, fullgraph=True, backend=lambda graph, inputs: graphs.append(graph) or graph)
+    compiled(torch.tensor(100.0))
+    with Logged() as logged:
+        for number in range(21):
+            compiled(torch.tensor(float(number)))
+    compiled(torch.tensor(100.0))
+    assert (logged.means(), len(graphs)) == ({"input": 10}, 2)
 
 
-@pytest.mark.gpus(1)
-def test_checkpoints_move_between_devices(tmp_path):
-    for epochs, device in enumerate(["cuda:0", "cpu", "auto"], 1):
-        run = plain(tmp_path / "moved", device=device, num_workers=1).fit(epochs)
-    torch.testing.assert_close(
-        run.weights("latest"), plain(tmp_path / "cpu").fit(3).weights("latest"), atol=1e-4, rtol=0
-    )
+def test_compiled_code_in_a_hook_logs_at_once_and_knows_the_present_step():
+    recorded, steps = [], iter(range(1, 4))
+    compiled = torch.compile(lambda inputs: doubled(inputs * tl.current_step()), backend="eager")
+    with logging_to(recorded.append), counting_steps(lambda: next(steps)):
+        assert [compiled(torch.tensor(1.0)).item() for _ in range(3)] == [2, 4, 6]
+    assert recorded == [{"train/input": step} for step in (1, 2, 3)]
 
 
-def train_on_gpus(run_dir):
-    return plain(run_dir, device="auto").fit(3).weights("latest")
+def test_a_compiled_model_may_ask_for_its_input_s_mask_and_lengths():
+    def mean_of_each(padded):
+        return (padded * tl.mask_of(padded)).sum(1) / tl.lengths_of(padded)
 
-
-@pytest.mark.gpus(2)
-def test_two_gpus_give_one_process_s_weights(tmp_path):
-    leader, _ = on_ranks(2, train_on_gpus, tmp_path / "gpus")
-    torch.testing.assert_close(leader, plain(tmp_path / "cpu").fit(3).weights("latest"), atol=1e-4, rtol=0)
+    batch = tl.pad_collate([torch.full((2,), 3.0), torch.full((5,), 4.0)], value=9)
+    assert torch.compile(mean_of_each, backend="eager")(batch).tolist() == [3, 4]
 
 
 def spiky(run_dir, model, spikes, size=240, **options):

@@ -47,6 +47,7 @@ def stage() -> None:
     shutil.copytree(ROOT / "docs", STAGE / "docs", ignore=shutil.ignore_patterns("site"))
     shutil.copytree(ROOT / "docs" / "site", STAGE, dirs_exist_ok=True)
     shutil.copy(ROOT / "README.md", STAGE / "index.md")
+    shutil.copy(ROOT / "CHANGELOG.md", STAGE)
     shutil.copytree(ROOT / "data_samples" / "licences", STAGE / "data_samples" / "licences")
     shutil.copy(ROOT / "data_samples" / "README.md", STAGE / "data_samples")
     for page in STAGE.glob("docs/**/*.md"):

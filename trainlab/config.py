@@ -393,7 +393,8 @@ class TrainerConfig:
     )
     precision: str = _device(
         "fp32",
-        '"fp32", or mixed precision with "bf16" or "fp16". With "fp16" the loss is scaled.',
+        '"fp32"; "tf32" for quicker and coarser matrix products on CUDA; or mixed precision with "bf16" or "fp16". '
+        'With "fp16" the loss is scaled.',
         check=_one_of(*PRECISIONS),
         recipes=True,
         same_on_ranks=True,

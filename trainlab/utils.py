@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['can_export', 'choose_device', 'ctc_losses', 'evaluating', 'format_names', 'from_pretrained', 'full_precision',
            'generator_at', 'is_export', 'keep_pretrained', 'kept_generators', 'load_from_file', 'quietly', 'read_table',
-           'read_text', 'release_memory', 'require', 'torch_threads', 'unknown_name', 'write_atomic']
+           'read_text', 'release_memory', 'require', 'to_device', 'torch_threads', 'unknown_name', 'write_atomic']
 
 # %% ../nbs/utils.ipynb #5e7fd131
 from .config import choose_device as choose_device
 from .data.loading import torch_threads as torch_threads
 from .data.seeds import generator_at as generator_at
 from .data.seeds import kept_generators as kept_generators
+from .data.structure import to_device as to_device
 from .deploy.export import can_export as can_export
 from .deploy.runtime import is_export as is_export
 from .errors import format_names as format_names
@@ -47,6 +48,7 @@ _all_ = [
     "read_text",
     "release_memory",
     "require",
+    "to_device",
     "torch_threads",
     "unknown_name",
     "write_atomic",

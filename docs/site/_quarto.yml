@@ -38,7 +38,7 @@ website:
         - section: Recipes
           contents: [docs/cli.md, docs/denoise.md, docs/samplernn.md, docs/ocr.md, docs/mesh.md, docs/asr.md, docs/classify.md, docs/recipes.md, docs/export.md]
         - section: Figures, limits and credits
-          contents: [docs/performance.md, docs/limits.md, data_samples/README.md]
+          contents: [docs/performance.md, docs/limits.md, CHANGELOG.md, data_samples/README.md]
     - title: Reference
       contents: [docs/reference/*]
     - title: Source

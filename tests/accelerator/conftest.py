@@ -11,4 +11,4 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 def meter():
     the_meter.waits.clear()
     yield the_meter
-    the_meter.has_float64 = True
+    the_meter.has_float64, the_meter.lost = True, False

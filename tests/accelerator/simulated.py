@@ -32,12 +32,13 @@ class Meter:
     def __init__(self):
         self.waits, self.held, self.peak = collections.Counter(), 0, 0
         self.has_float64 = True  # MPS has not
+        self.lost = False  # after a device-side assert
 
-    def note_wait(self):
+    def caller(self):
         frame = sys._getframe()
         while frame.f_back and not frame.f_code.co_filename.startswith(PACKAGE):
             frame = frame.f_back
-        self.waits[f"{Path(frame.f_code.co_filename).name}:{frame.f_code.co_name}"] += 1
+        return f"{Path(frame.f_code.co_filename).name}:{frame.f_code.co_name}"
 
     def note_bytes(self, size):
         self.held += size
@@ -139,8 +140,8 @@ def require_one_device(name, tensors):
 
 
 def waits(name, args):
-    if name == "copy_":
-        return not is_sim(args[0])
+    if name == "copy_":  # On CUDA an upload waits too, unless it is from pinned memory, as those of `to_device` are.
+        return not is_sim(args[0]) or not (is_sim(args[1]) or meter.caller() == "structure.py:moved")
     if name in INDEXING:
         return any(is_sim(index) and index.dtype == torch.bool for index in args[1])
     if name in CTC:  # whose lengths are needed on the host
@@ -148,13 +149,24 @@ def waits(name, args):
     return name in READS
 
 
+def require_no_assert(name, args):
+    """Two of CUDA's kernels that assert. After that, every kernel raises."""
+    if name == "nll_loss_forward":
+        meter.lost |= bool((host_view(args[1]) >= args[0].shape[-1]).any())
+    elif name == "binary_cross_entropy":
+        meter.lost |= not ((host_view(args[0]) - 0.5).abs() <= 0.5).all()
+    if meter.lost:
+        raise RuntimeError("CUDA error: device-side assert triggered")
+
+
 def kernel(operator, name, *args, **kwargs):
     leaves, layout = _pytree.tree_flatten((args, kwargs))
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
     if any(map(is_sim, tensors)):
         require_one_device(name, tensors)
+        require_no_assert(name, args)
         if waits(name, args):
-            meter.note_wait()
+            meter.waits[meter.caller()] += 1
     if name == "_ctc_loss_backward" and torch.are_deterministic_algorithms_enabled():
         raise RuntimeError("ctc_loss_backward_gpu does not have a deterministic implementation.")
     views = {id(one): host_view(one) for one in tensors if is_sim(one)}

@@ -192,3 +192,86 @@ def test_the_next_batch_loads_before_the_wait_unless_a_plugin_could_change_it(tm
     own.config.optimizer.register_step_pre_hook(lambda *_: loaded_by_step.append(len(EVENTS) + 8))
     own.fit(steps=3)
     assert loaded_by_step == [first_wait, first_wait + 8, first_wait + 16]
+
+
+@pytest.mark.parametrize("background", [False, True])
+@pytest.mark.parametrize("options", [{}, {"accumulate": 2, "ema": 0.9}, {"precision": "bf16", "guard": False}])
+def test_a_device_side_assert_closes_the_run_and_names_its_sample(tmp_path, meter, background, options):
+    model, labels = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 3)), torch.arange(48) % 3
+    model.register_buffer("unsaved", torch.ones(4), persistent=False)
+    labels[37] = 3
+    data = TensorDataset(torch.randn(48, 4), labels)
+    own = trainer(tmp_path, model, data, nn.CrossEntropyLoss(), checkpoint_every="2 steps", **options)
+    with pytest.raises(RuntimeError, match="device-side assert") as raised:
+        (own.start if background else own.fit)(1)
+        own.wait()
+    notes = "\n".join(raised.value.__notes__)
+    assert "the batch was 32, 33, 34" in notes and "On the CPU, 37 raised 'IndexError: Target 3 is out" in notes
+    assert tl.Run(tmp_path).status == "failed" and "exclude=['37']" in (tmp_path / "train.log").read_text()
+
+
+def test_no_sample_is_named_if_all_raise_on_the_cpu(tmp_path, meter):
+    data = TensorDataset(torch.randn(8, 4), torch.full((8,), 3))
+    with pytest.raises(RuntimeError, match="device-side assert") as raised:
+        trainer(tmp_path, nn.Linear(4, 3), data, nn.CrossEntropyLoss()).fit(1)
+    assert "the batch was 0, 1, 2" in str(raised.value.__notes__) and "exclude" not in str(raised.value.__notes__)
+
+
+def test_a_nan_does_not_reach_the_assert_in_bce(tmp_path, meter):
+    inputs = regression().tensors[0]
+    data = TensorDataset(inputs.index_fill(0, torch.tensor(13), torch.nan), (inputs[:, :1] > 0).float())
+    runs = []
+    for device in ("sim", "cpu"):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 1), nn.Sigmoid())
+        runs.append(trainer(tmp_path / device, model, data, nn.BCELoss(), valid=data, device=device).fit(1))
+    assert runs[0].incident(1).samples == ["13"]
+    torch.testing.assert_close(*(run.weights("latest") for run in runs), atol=0, rtol=0)
+    assert len({run.summary()["latest"]["valid/loss"] for run in runs}) == 1
+
+
+def test_the_backward_pass_knows_its_step(tmp_path):
+    model, steps = nn.Linear(4, 1), []
+    own = trainer(tmp_path, model, regression())
+    model.weight.register_hook(lambda gradient: steps.append(tl.current_step()))
+    own.fit(steps=3)
+    assert steps == [1, 2, 3]
+
+
+def test_the_masks_of_padded_samples_are_sent_without_a_wait(tmp_path, meter):
+    data, counts = [(torch.randn(2 + index % 5, 4), torch.randn(2 + index % 5, 1)) for index in range(160)], []
+    plugins = [At(step, lambda: counts.append(meter.waits.copy())) for step in (9, 14)]
+    trainer(tmp_path, nn.Linear(4, 1), data, collate_fn=tl.pad_collate, plugins=plugins).fit(steps=14)
+    assert counts[1] - counts[0] == {"measures.py:to_host": 5}
+
+
+class Binned(nn.Module):
+    """A loss whose labels depend on a buffer that checkpoints hold, and on one that they do not."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("width", torch.tensor(10))
+        self.register_buffer("first", torch.tensor(100), persistent=False)
+
+    def forward(self, output, target):
+        return nn.functional.cross_entropy(output, (target - self.first) // self.width, reduction="none")
+
+
+class Pooling(nn.Conv1d):
+    def forward(self, inputs):
+        return super().forward(inputs[:, None]).mean(2)
+
+
+def test_sound_samples_are_not_blamed_for_a_device_side_assert(tmp_path, meter):
+    """Sample 1 is shorter than the kernel, and runs only with its padding."""
+    data = [(torch.randn(6 if index == 1 else 20), 150 if index == 5 else 100 + 3 * index) for index in range(8)]
+    with pytest.raises(RuntimeError, match="device-side assert") as raised:
+        trainer(tmp_path, Pooling(1, 3, 10), data, Binned(), collate_fn=tl.pad_collate).fit(1)
+    assert "exclude=['5']" in "".join(raised.value.__notes__)
+
+
+def test_a_check_that_loses_the_device_names_its_batch(tmp_path, meter):
+    data = TensorDataset(torch.randn(8, 4), torch.arange(8))
+    with pytest.raises(RuntimeError, match="device-side assert") as raised:
+        trainer(tmp_path, nn.Linear(4, 3), data, nn.CrossEntropyLoss()).check()
+    assert "the batch was 0, 1, 2" in raised.value.__notes__[0]

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from .structure import PADDING, leaves_of, map_leaves, named_fields, select_rows, with_fields
+from .structure import PADDING, leaves_of, map_leaves, named_fields, select_rows, to_device, with_fields
 from ..errors import TrainlabError
 
 # %% ../../nbs/data/padding.ipynb #eda65397
@@ -126,6 +126,8 @@ def lengths_of(padded: Tensor, axis: int | None = None) -> Tensor:
         padded: The very tensor that `pad_collate` made, not one that was computed from it.
         axis: The axis of `padded` to measure along. None takes time, the axis along which the samples differ.
     """
+    if torch.compiler.is_compiling():  # The true shapes are an attribute of the tensor, which cannot be traced.
+        return torch.compiler.disable(lengths_of)(padded, axis)
     padding, axis = _time_axis(padded, axis)
     vars(padded)["trainlab_asked"] = times_asked(padded) + 1
     return torch.tensor([shape[axis - 1] for shape in padding.shapes])
@@ -143,8 +145,10 @@ def mask_of(padded: Tensor, axis: int | None = None) -> Tensor:
         padded: The very tensor that `pad_collate` made, not one that was computed from it.
         axis: The axis of `padded` that is time. None takes the one along which the samples differ.
     """
+    if torch.compiler.is_compiling():
+        return torch.compiler.disable(mask_of)(padded, axis)
     axis = _time_axis(padded, axis)[1]
-    return (torch.arange(padded.shape[axis]) < lengths_of(padded, axis)[:, None]).to(padded.device)
+    return to_device(torch.arange(padded.shape[axis]) < lengths_of(padded, axis)[:, None], padded.device)
 
 
 def settle_axes(data: Any, like: Callable[[], Any]) -> None:
@@ -168,7 +172,7 @@ def real_elements(padded: Tensor) -> Tensor:
     shapes, mask = torch.tensor(vars(padded)[PADDING].shapes), torch.ones((), dtype=torch.bool, device=padded.device)
     for axis, size in enumerate(padded.shape[1:], 1):
         along = [size if other == axis else 1 for other in range(1, padded.ndim)]
-        mask = mask & (torch.arange(size) < shapes[:, axis - 1, None]).view(-1, *along).to(padded.device)
+        mask = mask & to_device((torch.arange(size) < shapes[:, axis - 1, None]).view(-1, *along), padded.device)
     return mask
 
 

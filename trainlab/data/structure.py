@@ -87,9 +87,14 @@ def _pinnable(leaf: Any) -> bool:
     return isinstance(leaf, Tensor) and leaf.is_cpu and leaf.layout == torch.strided
 
 
+def _in_pinned_memory(tensor: Tensor) -> Tensor:
+    """As with `Tensor.to`, `channels_last` is kept, and a slice or an expanded tensor becomes dense."""
+    return tensor if tensor.is_pinned() else torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+
+
 def pinned(data: Any) -> Any:
     """`data` with its tensors in pinned memory."""
-    return map_leaves(lambda leaf: leaf.pin_memory() if _pinnable(leaf) else leaf, data)
+    return map_leaves(lambda leaf: _in_pinned_memory(leaf) if _pinnable(leaf) else leaf, data)
 
 
 def _moves_itself(data: Any) -> bool:
@@ -97,11 +102,16 @@ def _moves_itself(data: Any) -> bool:
 
 
 def to_device(data: Any, device: torch.device) -> Any:
-    """`data` with its tensors on `device`. They reach a CUDA device from pinned memory, while the host goes on."""
+    """`data` with its tensors on `device`. They reach a CUDA device from pinned memory, while the host goes on.
+
+    Args:
+        data: A tensor, or lists, tuples, dicts or dataclasses of them.
+        device: Where they are to be, such as `output.device`.
+    """
 
     def moved(leaf: Any) -> Any:
         if device.type == "cuda" and _pinnable(leaf):
-            return leaf.contiguous().pin_memory().to(device, non_blocking=True)
+            return _in_pinned_memory(leaf).to(device, non_blocking=True)
         try:
             there = leaf.to(device) if _moves_itself(leaf) else None
         except TypeError:  # MPS has no double precision, which is what a Python float is collated to

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..data.structure import CPU, tensors_in
+from ..data.structure import CPU, leaves_of, tensors_in
 from ..errors import TrainlabError, TrainlabWarning, format_names
 from .holders import own_attributes, storage_of, storages_of
 from .placement import placed
@@ -182,6 +182,17 @@ class Changes:
             entry |= {} if isinstance(first, _Unsaved) else {"first": first}
             entries.append(entry | ({"started": self._started[slot]} if slot in self._started else {}))
         return entries
+
+    def first_tensors(self) -> dict[int, Tensor]:
+        """By the id of each tensor that is followed: the copy of its first value, which is on the host."""
+        copies: dict[int, Tensor] = {}
+        for slot, value in self._objects.items():
+            if not isinstance(first := self._first[slot], _Unsaved):
+                pairs = zip(leaves_of(value), leaves_of(first), strict=False)
+                copies |= {
+                    id(leaf): copy for leaf, copy in pairs if isinstance(leaf, Tensor) and isinstance(copy, Tensor)
+                }
+        return copies
 
     def note_start(self) -> None:
         """Say that the `on_start` hooks of a new run have been called."""

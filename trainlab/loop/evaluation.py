@@ -24,7 +24,7 @@ from ..data.seeds import seed_at
 from ..data.shares import WHOLE, Share
 from ..data.sources import Source, without_names
 from ..data.structure import to_device
-from ..errors import TrainlabError
+from ..errors import TrainlabError, format_names
 from .distributed import SINGLE_PROCESS, Distributed
 from .inventory import evaluating
 from .logs import Logged, listening
@@ -193,8 +193,12 @@ class Evaluator:
                     loaded = self.retry(self.prefix, self.source, loaded)
                 scores.asked[self.prefix].update(loaded.names.values())
                 scores.problems += [Problem(f"{self.prefix}/loss", bad.name, bad.message) for bad in loaded.failures]
-                for batch, result in self._isolated(model, loaded, scores):
-                    self._count(scores, batch, result)
+                try:
+                    for batch, result in self._isolated(model, loaded, scores):
+                        self._count(scores, batch, result)
+                except (RuntimeError, IndexError) as error:
+                    error.add_note(f"The {self.prefix} batch was {format_names([*loaded.names.values()], 64)}.")
+                    raise
             for scorer in self.scorers:
                 scorer.finish()
 

@@ -269,12 +269,11 @@ class Inventory:
         self.is_open, self._watch = False, WeightWatch()
         self.changes, self.data_changes = Changes({}), HookChanges({})
 
+    def _state_dicts(self) -> dict[str, dict[str, Any]]:
+        return {"model": self.model.state_dict(keep_vars=True), "loss": _learned_by(self.loss_module, keep_vars=True)}
+
     def _in_state_dicts(self) -> set[int]:
-        weights = [
-            *self.model.state_dict(keep_vars=True).values(),
-            *_learned_by(self.loss_module, keep_vars=True).values(),
-        ]
-        return {*map(id, weights)}
+        return {id(weight) for weights in self._state_dicts().values() for weight in weights.values()}
 
     # Around a step
 
@@ -394,9 +393,16 @@ class Inventory:
             "steppers": {name: one.state_dict() for name, one in self._whole.steppers.items()},
         }
 
+    def copies_on_host(self, saved: Mapping[str, Any]) -> dict[int, Tensor]:
+        """By the id of each tensor: its value in a checkpoint, or else its first one. The device is not read."""
+        copies = self.changes.first_tensors()
+        for part, weights in self._state_dicts().items():
+            copies |= {id(weights[name]): copy for name, copy in saved[part].items() if isinstance(copy, Tensor)}
+        return copies
+
     def frozen(self) -> dict[str, dict[str, Tensor]]:
         """The parameters of the model and of the loss that neither take gradients nor update themselves."""
-        found = {"model": self.model.state_dict(keep_vars=True), "loss": _learned_by(self.loss_module, keep_vars=True)}
+        found = self._state_dicts()
         return {part: {name: one for name, one in own.items() if _is_frozen(one)} for part, own in found.items()}
 
     def state_dict(self) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..data.padding import has_padding, lengths_of, real_elements
+from ..data.structure import CPU, to_device
 from ..errors import TrainlabError
 
 # %% ../../nbs/loop/losses.ipynb #96e67f4f
@@ -148,8 +149,14 @@ def ctc_losses(log_probs: Tensor, targets: Tensor, frames: Tensor, lengths: Tens
         **options: `blank` and `zero_infinity`, for torch's `ctc_loss`.
     """
     device = "cpu" if log_probs.is_mps or torch.are_deterministic_algorithms_enabled() else log_probs.device
+    frames, lengths = to_device((frames, lengths), CPU)  # Every kernel reads them on the host.
     each = functional.ctc_loss(log_probs.to(device), targets.to(device), frames, lengths, reduction="none", **options)
     return each.to(log_probs.device)
+
+
+def _passing_nan(bce: Callable[[Tensor, Tensor], Tensor], output: Tensor, target: Tensor) -> Tensor:
+    """BCE raises on a NaN, and on CUDA that ends all use of the GPU. This gives a NaN loss, as other losses do."""
+    return bce(output.nan_to_num(0, 0, 0), target.nan_to_num(0, 0, 0)) + 0 * (output + target)
 
 
 class _PerSample:
@@ -175,7 +182,10 @@ class _PerSample:
         real = real_elements(target) if has_padding(target) else None
         if by_class and real is not None:
             target, real = target.masked_fill(~real, stock.ignore_index), None
-        each = self.unreduced.forward(output, target)
+        if isinstance(stock, nn.BCELoss):
+            each = _passing_nan(self.unreduced.forward, output, target)
+        else:
+            each = self.unreduced.forward(output, target)
         if not each.ndim:
             return Loss(each)
         if real is not None and each.shape != real.shape:  # the loss has summed over the classes
@@ -210,7 +220,7 @@ class _PerSample:
             output, target, frames, labels, blank=self.stock.blank, zero_infinity=self.stock.zero_infinity
         )
         if self.stock.reduction == "mean":
-            each = each / labels.to(each.device).clamp(min=1)
+            each = each / to_device(labels, each.device).clamp(min=1)
         return Loss(each, summed=self.stock.reduction == "sum")
 
 

@@ -8,7 +8,7 @@ __all__ = ['CONTAINERS', 'assign', 'same_bits', 'Snapshot', 'worth_copying', 'se
 # %% ../../nbs/loop/snapshots.ipynb #0d425d14
 import copy
 import warnings
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..errors import TrainlabWarning, format_names
+from .holders import storage_of
 from ..torch_internals import version
 
 # %% ../../nbs/loop/snapshots.ipynb #b53256af
@@ -56,6 +57,20 @@ def same_bits(tensor: Tensor, other: Tensor) -> bool:
     return torch.equal(first, second) or bool(((first == second) | ((first != first) & (second != second))).all())
 
 
+def _stacked_copies(tensors: Iterable[Tensor]) -> list[tuple[list[Tensor], Any]]:
+    """Groups of alike tensors, each with its copies. A group is copied by one kernel, and not by one for each."""
+    groups = defaultdict[Any, list[Tensor]](list)
+    for tensor in tensors:
+        groups[tensor.shape, tensor.dtype, tensor.device, tensor.layout, type(tensor)].append(tensor)
+    copies = []
+    with torch.no_grad():
+        for group in groups.values():
+            first = group[0]  # Autocast, if the user has it on, would cast a stack of half precision.
+            stacks = len(group) > 1 and storage_of(first) and first.itemsize >= 4 and not first.is_quantized
+            copies.append((group, torch.stack(group) if stacks else [tensor.detach().clone() for tensor in group]))
+    return copies
+
+
 class Snapshot:
     """Copies of `tables`, `containers`, `tensors`, tensors to keep `on_host`, and the states of `steppers`."""
 
@@ -69,14 +84,18 @@ class Snapshot:
     ) -> None:
         self._copies: list[tuple[Any, Any]] = [(table, dict(table)) for table in tables]
         self._copies += [(container, copy.copy(container)) for container in containers]
-        self._copies += [(tensor, tensor.detach().clone()) for tensor in tensors]
+        self._groups = _stacked_copies(tensors)
         self._copies += [(tensor, tensor.detach().to("cpu", copy=True)) for tensor in on_host]
         self._states = [(stepper, copy.deepcopy(stepper.state_dict())) for stepper in steppers]
+
+    def _pairs(self) -> list[tuple[Any, Any]]:
+        """Each thing with its copy."""
+        return self._copies + [pair for group, copies in self._groups for pair in zip(group, copies, strict=True)]
 
     def restore(self, except_for: Collection[Tensor] = (), only_tensors: bool = False) -> None:
         """Put everything back."""
         skipped = {*map(id, except_for)}
-        for target, value in self._copies:
+        for target, value in self._pairs():
             if id(target) not in skipped and (isinstance(target, Tensor) or not only_tensors):
                 assign(target, value)
         for stepper, state in self._states:
@@ -90,7 +109,7 @@ class Snapshot:
                 return same_bits(target, value)
             return len(target) == len(value) and all(target[key] is inner for key, inner in value.items())
 
-        return all(same(*pair) for pair in self._copies)
+        return all(same(*pair) for pair in self._pairs())
 
 # %% ../../nbs/loop/snapshots.ipynb #89a8c726
 _SMALL = 2**20  # bytes

@@ -32,6 +32,7 @@ from .reduction import Reducer
 from .results import Result, as_result
 from .snapshots import Snapshot
 from .timing import Timer
+from ..torch_internals import is_compiled
 
 # %% ../../nbs/loop/step.ipynb #8f1970ec
 @dataclass
@@ -192,9 +193,27 @@ def optimizer_name(optimizers: Mapping[str, Optimizer], offer: Any) -> str:
     )
 
 
+def _trains_fp16(number: int, phase: Phase, model: nn.Module) -> TrainlabError:
+    names = {id(weight): name for name, weight in model.named_parameters()}
+    weight = next(weight for weight in phase.parameters if weight.grad is not None and weight.dtype == torch.float16)
+    return TrainlabError(
+        f"Step {number} would train float16 weights, such as {names.get(id(weight), 'one outside the model')}. In "
+        "float16 small updates are lost, and Adam divides by zero. Call model.float(), or give from_pretrained "
+        "dtype=torch.float32. To compute in half precision all the same, pass precision='bf16' or 'fp16'."
+    )
+
+
 def _own_container(data: Any) -> Any:
     """A step function may pop an entry of its batch, which a replay then still needs."""
     return data if isinstance(data, Tensor | tuple) else copy.copy(data)
+
+
+def _copy_out_of_graph(phase: Phase) -> None:
+    """Keep what the latest batch gave, since a CUDA graph uses the same memory for the next batch."""
+    phase.results[-1] = cloned(detached(phase.results[-1]))
+    if len(phase.batches) == 1:  # Later gradients are added to these copies.
+        for weight in phase.parameters:
+            weight.grad = cloned(weight.grad)
 
 
 Clip = float | Mapping[str, float] | None  # for all optimizers, or by name
@@ -294,7 +313,8 @@ class TrainStep:
         if limits or limit is not None:
             limit = min([*(own for _, own in limits), math.inf if limit is None else limit])
             if phase.grad_norm + 1e-6 > limit:  # below that, torch multiplies by one
-                norm = torch.tensor(phase.grad_norm, dtype=phase.gradients[0].dtype.to_real())
+                first = phase.gradients[0]
+                norm = to_device(torch.tensor(phase.grad_norm, dtype=first.dtype.to_real()), first.device)
                 clip_grads_with_norm_(phase.parameters, limit, norm)
         for parameters, own in _limits(self.clip_value, phase, self.optimizers):
             clip_grad_value_(parameters, own)
@@ -317,6 +337,8 @@ class TrainStep:
                 for batch in own:
                     if objective is not None:  # the last batch's waits until the ranks have agreed on the phase
                         self._backward(objective, scale)
+                        if phase and (self.compiled is not None or is_compiled(self.model)):
+                            _copy_out_of_graph(phase)
                     seed_at(self.seed, "step", number, batch.part, batch.rank, index, device=self.device)
                     logged.start_batch(batch)
                     if index == 0:
@@ -382,6 +404,8 @@ class TrainStep:
                 f"The loss reaches none of the parameters of {phase.name or 'the optimizer'}. "
                 "If the model was built again, build the optimizer again after it."
             )
+        if torch.float16 in [gradient.dtype for gradient in gradients]:
+            raise _trains_fp16(number, phase, self.model)
         look = bool(self.look_every) and number % self.look_every == 0
         own = tally(
             phase.batches, phase.results, gradients, self.inventory.running_variances(), logged, objective, look

@@ -47,6 +47,7 @@ from .from_lightning import from_lightning, with_optimizer
 from .inference import borrowed_weights, predict, record_test, score
 from .kernel import note_started, stop_leftovers
 from .launch import closing_line, note_trained, open_engine, short_path
+from .lost_device import keeping_first_error
 from .opinions import features_of, vote_out_of_fold
 from .replay import past_batches, replay_step, sample_named
 from .scan import scan
@@ -331,7 +332,7 @@ class Trainer:
         """Train on this thread, to the goal or for some steps more."""
         shown = self.config.progress and steps is None
         plotted = shown and kernel_shell() is not None
-        with held_signals() as heard:
+        with held_signals() as heard, keeping_first_error(self.components.device):
             quiet = plotted or steps is not None
             engine, run, has_work = self._open(
                 goal,
@@ -363,7 +364,8 @@ class Trainer:
             stop_leftovers()
         engine, run, _ = self._open(goal, resume, quiet=True, background=True)
         note_started(self)
-        self._thread = BackgroundThread(self._noting_where()(engine.run), engine.control.gate, exclusive)
+        train = keeping_first_error(self.components.device)(self._noting_where()(engine.run))
+        self._thread = BackgroundThread(train, engine.control.gate, exclusive)
         return run
 
     # Steering. Each change takes effect between steps, is recorded, and survives a resume.
@@ -528,6 +530,7 @@ class Trainer:
         config, components = self.config, self.components
         with (
             self.paused(),
+            keeping_first_error(components.device),
             kept_generators(components.device),
             components.computing(),
             counting_steps(lambda: self.step),

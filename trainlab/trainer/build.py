@@ -9,7 +9,7 @@ __all__ = ['eval_sets', 'Components']
 import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -28,7 +28,7 @@ from ..data.sources import Source, datasets_in, indexed, make_source
 from ..data.streams import Stream
 from ..deploy.runs import first_call
 from ..deploy.signature import Call
-from ..errors import TrainlabError, TrainlabWarning
+from ..errors import TrainlabError, TrainlabWarning, format_names
 from ..hunt.detectors import Collapse
 from ..hunt.guard import GuardPlugin
 from ..hunt.health import Health
@@ -42,10 +42,17 @@ from ..loop.distributed import SINGLE_PROCESS, Distributed, launched
 from ..loop.evaluation import Evaluator
 from ..loop.goals import Goal, Monitor
 from ..loop.inventory import Inventory, Survey
-from ..loop.kernels import current_device, fix_cublas_workspace, kernels, sound_recurrence
+from trainlab.loop.kernels import (
+    current_device,
+    fix_cublas_workspace,
+    for_another_thread,
+    kernels,
+    sound_recurrence,
+    tensor_float_32,
+)
 from ..loop.own_loss import OwnLoss
 from ..loop.plugins import Plugin, TrainState
-from ..loop.precision import LossScale, mixed, unmixed
+from ..loop.precision import HALF_PRECISIONS, LossScale, mixed, unmixed
 from ..loop.reading import ReadLog
 from ..loop.recording import Recorder, SampleRecorder
 from ..loop.results import Supervised, optional_targets
@@ -73,6 +80,16 @@ def _names_by_position(config: TrainerConfig) -> bool:
     with suppress(TrainlabError):  # opening the run will say what is wrong with it
         return bool(config.run_dir and config.resume and RunFolder(config.run_dir).names_by_position)
     return False
+
+
+def _require_one_device(model: nn.Module) -> None:
+    accelerators = {weight.device for weight in model.parameters() if not weight.is_cpu}
+    if len(accelerators) > 1 or torch.device("meta") in accelerators:
+        places = format_names(sorted({str(weight.device) for weight in model.parameters()}))
+        raise TrainlabError(
+            f"The model's weights are on {places}, as a device_map leaves them when it spreads or offloads a model. "
+            "The Trainer needs the whole model on one device: load it without device_map."
+        )
 
 
 def _by_name(plugins: Sequence[Plugin]) -> dict[str, Plugin]:
@@ -115,6 +132,7 @@ class Components:
 
     def __init__(self, config: TrainerConfig, seed: int = 0) -> None:
         self.seed = seed if config.seed is None else config.seed
+        _require_one_device(config.model)
         if config.deterministic:
             fix_cublas_workspace()
         self.config, self.keys = config, Keys(config.input_keys, config.target_key, parameters_of(config.model))
@@ -170,7 +188,7 @@ class Components:
                 module.to(self.device)
         if self.device.type != "cpu":
             for optimizer in self.optimizers.values():
-                optimizer.load_state_dict(optimizer.state_dict())  # which moves its state after its parameters
+                optimizer.load_state_dict(optimizer.state_dict())  # This moves its state to its parameters' device.
 
     @contextmanager
     def computing(self) -> Iterator[None]:
@@ -179,7 +197,12 @@ class Components:
         if self.device.type != "cpu":
             roots = [config.model, config.loss_fn, config.train_step, config.valid_step, config.baseline]
             modules = Survey(dict(enumerate(roots))).modules
-        with current_device(self.device), kernels(config.deterministic, config.benchmark), sound_recurrence(modules):
+        with (
+            current_device(self.device),
+            kernels(config.deterministic, config.benchmark),
+            tensor_float_32() if config.precision == "tf32" and self.device.type == "cuda" else nullcontext(),
+            sound_recurrence(modules),
+        ):
             yield
 
     def _mixed(self, step_fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -304,13 +327,16 @@ class Components:
             raise TrainlabError("Training needs data: pass train= to the Trainer.")
         return DistributedBatches(self.source, self.config.windows, self.seed, dist, share)
 
-    def train_step(self, state: TrainState) -> TrainStep:
-        """What takes the steps of `state`."""
-        config, compiled = self.config, None
+    def train_step(self, state: TrainState, background: bool = False) -> TrainStep:
+        """What takes the steps of `state`, on this thread or in the `background`."""
+        config, compiled, float32_step_fn = self.config, None, None
         if not self.optimizers:
             raise TrainlabError("Training needs an optimizer.")
         if config.compile:
-            compiled = torch.compile(config.model, **({} if config.compile is True else config.compile))
+            options = {} if config.compile is True else config.compile
+            compiled = torch.compile(config.model, **(for_another_thread(options) if background else options))
+        if config.precision in HALF_PRECISIONS:
+            float32_step_fn = self._by_sample(unmixed(self._plain_step_fn), self._plain_step_fn)
         return TrainStep(
             config.model,
             self.step_fn,
@@ -324,5 +350,5 @@ class Components:
             compiled,
             Collapse.EVERY if self.guard else 0,
             state.inventory,
-            None if config.precision == "fp32" else self._by_sample(unmixed(self._plain_step_fn), self._plain_step_fn),
+            float32_step_fn,
         )

@@ -459,9 +459,14 @@ class Checkpointer:
 
     def close(self, status: Status, traceback: str | None = None) -> None:
         """Record how training ended, and give up the folder."""
-        self.state.inventory.close()
-        if self.state.step or not self.is_new:
-            self.hyperparameters.leave(self.state.lr_factors)
+        try:
+            self.state.inventory.close()
+            if self.state.step or not self.is_new:
+                self.hyperparameters.leave(self.state.lr_factors)
+        finally:  # The lines above read the device, which may be lost.
+            self._close_folder(status, traceback)
+
+    def _close_folder(self, status: Status, traceback: str | None) -> None:
         if (writer := self.state.writer) is None:
             return
         try:

@@ -33,6 +33,7 @@ from .build import Components
 from .checkpointer import Checkpointer
 from .commands import Commands
 from .control import Control
+from .lost_device import explained, is_lost, keeping_first_error
 
 # %% ../../nbs/trainer/engine.ipynb #18fea819
 class Engine:
@@ -56,7 +57,7 @@ class Engine:
     ) -> None:
         config = components.config
         self.components, self.state, self.goal = components, state, goal
-        self.batches, self.train_step = components.batches(state.dist, share), components.train_step(state)
+        self.batches, self.train_step = components.batches(state.dist, share), components.train_step(state, background)
         self.guard = guard or components.guard or NoGuard()
         log, minutes = components.read_log, config.outage_minutes
         self.outages = Outages(
@@ -149,6 +150,8 @@ class Engine:
             except Overflow as overflow:
                 scale = overflow.lower_scale
             except Exception as error:
+                if is_lost(self.state.device):
+                    raise explained(error, attempt, self.components) from None
                 attempt.failures += not isinstance(error, LoadError)
                 self.batches.drop_read_ahead()
                 decision, scale = guard.after_failure(attempt, error), first_scale
@@ -198,6 +201,7 @@ class Engine:
         with state.dist.sharing_errors():
             try:
                 with (
+                    keeping_first_error(state.device),
                     logging_to(state.record),
                     counting_steps(lambda: state.step),
                     torch_threads(self.checkpointer.threads),

@@ -34,6 +34,7 @@ from ..store.checkpoints import read_checkpoint, write_checkpoint
 from ..store.files import writing
 from .build import Components
 from .engine import Engine
+from .lost_device import keeping_first_error
 from .starting import initialise, materialise
 
 # %% ../../nbs/trainer/trials.ipynb #c1085cb1
@@ -57,7 +58,7 @@ class _TrialGuard(NoGuard):
 @contextmanager
 def _trial(components: Components, initialised: bool) -> Iterator[Iterator[Step]]:
     """A block with the steps of a new run, after which everything is as it was."""
-    with kept_generators(components.device), components.computing():
+    with keeping_first_error(components.device), kept_generators(components.device), components.computing():
         materialise(components)
         components = copy.copy(components)
         components.scaler, guard = copy.copy(components.scaler), _TrialGuard() if components.guard else None

@@ -146,7 +146,7 @@ def envelope_loss(output: Tensor, target: Tensor) -> Tensor:
 
 # %% ../../../nbs/recipes/denoise/losses.ipynb #43cfc396
 @cache
-def _critical_bands() -> tuple[Tensor, Tensor, Tensor]:
+def _critical_bands(dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
     """Weights of shape (bins, bands) for bands under half a Bark wide, their widths, and their thresholds."""
     hertz = np.arange(2, 257) * 31.25
     bark = 13 * np.arctan(0.00076 * hertz) + 3.5 * np.arctan((hertz / 7500) ** 2)
@@ -156,7 +156,8 @@ def _critical_bands() -> tuple[Tensor, Tensor, Tensor]:
     threshold_db = 3.64 * khz**-0.8 - 6.5 * np.exp(-0.6 * (khz - 3.3) ** 2) + 1e-3 * khz**4  # Terhardt's
     weights = members * (0.45 / (1 + (100 / hertz) ** 4))[:, None] / widths  # rumble below 100 Hz counts little
     tables = np.pad(weights, ((2, 0), (0, 0))), widths, 10 ** (threshold_db.clip(min=-3) / 10)
-    return tuple(torch.tensor(table, device="cpu") for table in tables)  # type: ignore[return-value]
+    with torch.inference_mode(False):  # The tables are kept, and a later call may need them for its gradient.
+        return tuple(torch.tensor(table, dtype=dtype, device=device) for table in tables)  # type: ignore[return-value]
 
 
 def _worst_moments(errors: Tensor) -> Tensor:
@@ -166,7 +167,7 @@ def _worst_moments(errors: Tensor) -> Tensor:
 
 
 def _loudness_error(made: _Spectrum, wanted: _Spectrum) -> Tensor:
-    weights, widths, threshold = (table.to(made.power.dtype).to(made.power.device) for table in _critical_bands())
+    weights, widths, threshold = _critical_bands(made.power.dtype, made.power.device)
     spectrum = wanted.power.mean(1)
     gain = 10**8.8 / (spectrum[:, 10:109].sum(1) + 1e-3 * spectrum.sum(1))  # by the level from 300 to 3400 Hz
     ours, theirs = (side.power @ weights * gain[:, None, None] for side in (made, wanted))

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ... import TrainlabError
-from ...utils import ctc_losses
+from ...utils import ctc_losses, to_device
 
 # %% ../../../nbs/recipes/ocr/charset.ipynb #9fc49c10
 class Charset:
@@ -47,7 +47,7 @@ class Charset:
         symbols = labels if self.whole_word else "".join(labels)
         if unknown := set(symbols) - self._classes.keys():
             raise TrainlabError(f"The model has no class for {sorted(unknown)}, which these labels hold.")
-        classes = torch.tensor([self._classes[symbol] for symbol in symbols], device=output.device)
+        classes = to_device(torch.tensor([self._classes[symbol] for symbol in symbols]), output.device)
         if self.whole_word:
             return functional.nll_loss(output, classes, reduction="none")
         frames, lengths = torch.full((len(labels),), output.shape[1]), torch.tensor([len(label) for label in labels])
@@ -55,8 +55,8 @@ class Charset:
 
     def loss(self, output: Tensor, labels: Sequence[str]) -> Tensor:
         """Each sample's CTC loss per character, or its cross-entropy in whole-word mode."""
-        lengths = output.new_tensor([1 if self.whole_word else len(label) for label in labels])
-        return self._surprise(output, labels) / lengths
+        lengths = torch.tensor([1 if self.whole_word else len(label) for label in labels], dtype=output.dtype)
+        return self._surprise(output, labels) / to_device(lengths, output.device)
 
     def label_probability(self, output: Tensor, labels: Sequence[str]) -> Tensor:
         """The probability that each sample's output gives to its whole label."""
