@@ -9,7 +9,7 @@ QUARTO := $(or $(shell command -v quarto),.venv/quarto/bin/quarto)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: setup demo lab export outputs docs quick test lint test-notebooks test-processes coverage compare bench
+.PHONY: setup demo lab export outputs docs quick test lint test-notebooks test-processes test-gpu coverage compare bench
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -69,6 +69,10 @@ quick: lint
 		test ! -e $$notebook || OMP_NUM_THREADS=1 $(BIN)/nbdev_test --path $$notebook || exit; done
 
 test: lint test-notebooks test-processes
+	$(MAKE) test-gpu REHEARSE=1
+
+# These tests compare with results on the CPU, so a GPU must not be chosen for them.
+quick test test-notebooks test-processes coverage compare outputs: export CUDA_VISIBLE_DEVICES :=
 
 lint: $(READY)
 	$(BIN)/ruff check nbs trainlab tests tools
@@ -85,11 +89,20 @@ test-processes: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 	$(BIN)/pytest tests/accelerator
 
+# It installs nothing, and uses .venv if there is one, or else the environment that it is called from.
+# REHEARSE=1 runs it without a GPU.
+test-gpu: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+test-gpu:
+	@test -n "$(REHEARSE)" || $(PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch finds no GPU here.")'
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest tests/gpu --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
+	$(PYTHON) tests/benchmarks/bench_step.py $(if $(REHEARSE),--steps 3)
+
 coverage: $(READY)
 	$(BIN)/coverage erase
 	OMP_NUM_THREADS=1 $(BIN)/coverage run tests/run_cells.py
 	$(BIN)/coverage run -m pytest
 	$(BIN)/coverage run -m pytest tests/accelerator
+	$(BIN)/coverage run -m pytest tests/gpu
 	$(BIN)/coverage combine --quiet
 	$(BIN)/coverage report --skip-covered --show-missing
 

@@ -1,4 +1,4 @@
-"""Each recipe, briefly, from the command line: on two ranks, in bf16, and on a GPU where there is one."""
+"""Each recipe, briefly, from the command line, on two ranks. `gpu/` has each in each precision."""
 
 import math
 
@@ -36,14 +36,3 @@ def test_two_ranks(recipe, tmp_path):
     assert leader.status == 0 and "on 2 ranks" in leader.out, leader
     assert (follower.status, follower.out) == (0, "")
     assert len(assert_trained(tmp_path).sample_losses().query("set == 'train'")) == 3 * 3
-
-
-ON_GPU = [pytest.param("cuda", precision, marks=pytest.mark.gpus(1)) for precision in ("fp32", "bf16", "fp16")]
-
-
-@pytest.mark.parametrize("recipe", BRIEF)
-@pytest.mark.parametrize(("device", "precision"), [("cpu", "bf16"), *ON_GPU])
-def test_precisions(recipe, device, precision, tmp_path):
-    (outcome,) = on_ranks(1, train, recipe, tmp_path, f"device={device}", f"precision={precision}")
-    assert outcome.status == 0, outcome
-    assert_trained(tmp_path)

@@ -16,6 +16,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, default_collate
 
 import trainlab as tl
+from trainlab.data.structure import to_device
 
 EPOCHS, SAMPLES, BATCH = 3, 16, 4
 OPAQUE = "not simply one of torch's stock losses"  # the warning for an own loss of several terms
@@ -65,6 +66,7 @@ class Setup:
     name: str = str(SPOILED)  # of the spoiled sample
     warning: str = "no other warning is expected"
     make_loader: Callable | None = None  # of (shuffle, keep), in place of the usual one
+    device: str = "cpu"
 
     def loader(self, shuffle, keep=lambda item: True):
         if self.make_loader:
@@ -82,6 +84,15 @@ class Setup:
         trained = [weight for group in self.optimizer.param_groups for weight in group["params"]]
         others = self.others.state_dict() if self.others else {}
         return copy.deepcopy({"model": dict(self.model.state_dict()), "trained": trained, "others": dict(others)})
+
+    def on(self, device):
+        self.device = device
+        for module in filter(None, (self.model, self.others)):
+            module.to(device)
+        return self
+
+    def loss_on(self, batch):
+        return self.loss(self.model, to_device(batch, torch.device(self.device)))
 
     def with_fixed_randomness(self):
         """The two loops draw other numbers, so every forward pass and every collate starts from one seed."""
@@ -120,7 +131,7 @@ def plain_loop(setup, keep=lambda item: True):
                 one.set_epoch(epoch)
         for batch in train:
             optimizer.zero_grad()
-            setup.loss(model, batch).backward()
+            setup.loss_on(batch).backward()
             if "clip_norm" in setup.options:
                 nn.utils.clip_grad_norm_(model.parameters(), setup.options["clip_norm"])
             optimizer.step()
@@ -130,7 +141,7 @@ def plain_loop(setup, keep=lambda item: True):
         for one in switched:
             one.eval()
         with torch.no_grad(), mock.patch.object(nn.functional, "cross_entropy", wraps=cross_entropy) as stock:
-            losses = [setup.loss(model, batch).item() for batch in valid]
+            losses = [setup.loss_on(batch).item() for batch in valid]
         for one in switched:
             one.train()
         setup.after_epoch(epoch + 1)
@@ -157,11 +168,11 @@ def trainer_for(setup, run_dir):
         "scheduler": setup.scheduler,
         "plugins": [Hooks(setup)],
         "goal": tl.Goal(epochs=EPOCHS),
+        "device": setup.device,
+        "deterministic": setup.device != "cpu",
     } | setup.options
     data = {"train": setup.loader(True), "valid": setup.loader(False)}
-    return tl.Trainer(
-        setup.model, optimizer=setup.optimizer, run_dir=run_dir, progress=False, device="cpu", **data, **options
-    )
+    return tl.Trainer(setup.model, optimizer=setup.optimizer, run_dir=run_dir, progress=False, **data, **options)
 
 
 def assert_same_bits(first, second):
@@ -224,12 +235,12 @@ CHECKS = [
 ]
 
 
-def run_check(check, make, folder):
+def run_check(check, make, folder, device="cpu"):
     """Run one check on the set-up that `make(spoiled)` builds. A warning that it does not expect is a failure."""
 
     def build(spoiled=False):
         seed_all()
-        return make(spoiled)
+        return make(spoiled).on(device)
 
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
