@@ -18,6 +18,7 @@ from .deploy.runtime import is_export as is_export
 from .errors import format_names as format_names
 from .errors import require as require
 from .errors import unknown_name as unknown_name
+from .files import write_atomic as write_atomic
 from .loop.inventory import evaluating as evaluating
 from .loop.losses import ctc_losses as ctc_losses
 from .loop.precision import full_precision as full_precision
@@ -26,7 +27,6 @@ from .recipe_kit.hub import from_pretrained as from_pretrained
 from .recipe_kit.hub import keep_pretrained as keep_pretrained
 from .recipe_kit.hub import quietly as quietly
 from .recipe_kit.registry import load_from_file as load_from_file
-from .store.files import write_atomic as write_atomic
 from .tables import read_table as read_table
 from .tables import read_text as read_text
 

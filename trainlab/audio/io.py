@@ -26,6 +26,7 @@ import soxr
 
 from .archive_member import InnerFile
 from ..errors import TrainlabError, TrainlabWarning
+from ..files import StorageError, write_output
 
 # %% ../../nbs/audio/io.ipynb #9551dfd0
 class AudioError(TrainlabError):
@@ -460,10 +461,9 @@ def write_audio(path: str | os.PathLike[str], samples: Any, sample_rate: int) ->
     """
     content = audio_bytes(samples, sample_rate, path)
     try:
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-        Path(path).write_bytes(content)
-    except OSError as error:
-        raise AudioError(f"the file cannot be written ({error.strerror})", path) from error
+        write_output(path, content)
+    except StorageError as error:
+        raise AudioError(f"the file cannot be written ({getattr(error.__cause__, 'strerror', '')})", path) from error
 
 # %% ../../nbs/audio/io.ipynb #4427312f
 def std_scale(samples: Any, floor: float = 1e-3) -> float:

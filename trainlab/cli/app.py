@@ -18,7 +18,7 @@ from typing import Annotated, Any, NamedTuple
 import typer
 
 from ..errors import TrainlabError, TrainlabWarning
-from ..store.files import strict_json
+from ..files import strict_json
 
 # %% ../../nbs/cli/app.ipynb #0036d046
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)

@@ -15,7 +15,7 @@ import typer
 
 import trainlab
 from .app import app
-from ..store.files import writing
+from ..files import writing
 
 # %% ../../nbs/cli/lab.ipynb #70213d48
 def copy_notebooks(folder: Path) -> None:

@@ -26,7 +26,7 @@ from ..data.seeds import kept_generators
 from .runtime import EXPORT_FORMAT, open_session, run_step
 from .signature import Flat, Signature, cpu_copy
 from ..errors import TrainlabError, format_names, require
-from ..store.files import write_atomic, writing
+from ..files import write_atomic, writing
 
 # %% ../../nbs/deploy/export.ipynb #12bb9113
 _OPSET, _MOST_BYTES = 18, 2**31 - 2**24

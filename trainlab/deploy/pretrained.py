@@ -6,15 +6,15 @@
 __all__ = ['write_safetensors', 'find_processor', 'write_pretrained']
 
 # %% ../../nbs/deploy/pretrained.ipynb #be130370
+import filecmp
 import os
-import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ..errors import TrainlabError, format_names, require
-from ..store.files import write_atomic, writing
+from ..files import staging, write_output, writing
 
 # %% ../../nbs/deploy/pretrained.ipynb #cf464cc5
 def write_safetensors(weights: Mapping[str, Any], path: str | os.PathLike[str]) -> Path:
@@ -27,10 +27,7 @@ def write_safetensors(weights: Mapping[str, Any], path: str | os.PathLike[str]) 
     if others := [name for name, one in weights.items() if not (torch.is_tensor(one) and one.layout == torch.strided)]:
         raise TrainlabError(f"safetensors holds only dense tensors, unlike {format_names(others)}. Use torch.save.")
     apart = {name: one.clone(memory_format=torch.contiguous_format) for name, one in weights.items()}
-    with writing(file):
-        file.parent.mkdir(parents=True, exist_ok=True)
-    write_atomic(file, save(apart, {"format": "pt"}))
-    return file
+    return write_output(file, save(apart, {"format": "pt"}))
 
 # %% ../../nbs/deploy/pretrained.ipynb #5c17c526
 def find_processor(model: Any, collate_fn: Any) -> Any:
@@ -46,21 +43,35 @@ def find_processor(model: Any, collate_fn: Any) -> Any:
     return None
 
 
+_CONFIGS = ("config.json", "adapter_config.json")  # Without one of these, a folder does not load as a model.
+
+
+def _move_in(built: Path, out: Path) -> None:
+    """Move a model's files into a folder that exists. One that is there already must be the same, as after a kill."""
+    files = sorted(built.iterdir(), key=lambda file: file.name in _CONFIGS)
+    taken = {name for name in _CONFIGS if (out / name).exists()}
+    for file in files:
+        if (out / file.name).exists() and not filecmp.cmp(file, out / file.name, shallow=False):
+            taken.add(file.name)
+    if taken:
+        raise TrainlabError(f"{out} already holds {format_names(sorted(taken))}. Choose another folder.")
+    for file in files:
+        file.replace(out / file.name)
+
+
 def write_pretrained(model: Any, processor: Any, folder: str | os.PathLike[str], merged: bool) -> Path:
     """Write a model of `transformers` or `peft`, and its processor. `merged` folds an adapter into its base."""
     if not hasattr(model, "save_pretrained"):
         raise TrainlabError(f"{type(model).__name__} has no save_pretrained. Use run.save_safetensors(path).")
     model = model.merge_and_unload() if merged and hasattr(model, "merge_and_unload") else model
     out = Path(folder).expanduser()
-    with writing(out):
-        out.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=out, prefix=".") as partial:
-            for part in (model, processor):
-                if part is not None:
-                    part.save_pretrained(partial)
-            written = {path.name: path for path in Path(partial).iterdir()}
-            if taken := [name for name in {*written, "config.json", "adapter_config.json"} if (out / name).exists()]:
-                raise TrainlabError(f"{out} already holds {format_names(sorted(taken))}. Choose another folder.")
-            for name, path in written.items():
-                path.replace(out / name)
+    place = out.resolve()
+    with staging(place, within=place if place.is_dir() else place.parent) as built, writing(out):
+        for part in (model, processor):
+            if part is not None:
+                part.save_pretrained(str(built))
+        if place.exists():
+            _move_in(built, out)
+        else:
+            built.rename(place)
     return out

@@ -15,8 +15,8 @@ import numpy as np
 import pandas as pd
 
 from ..errors import TrainlabError
+from ..files import write_atomic
 from .labels import among_neighbours, has_learned, judge_labels, summarise_votes
-from ..store.files import write_atomic
 from ..store.folder import RunFolder
 from ..store.samples import identify
 from ..store.votes import read_votes, voting_sets

@@ -17,10 +17,10 @@ from urllib.parse import quote, unquote
 import numpy as np
 
 from ..errors import TrainlabError
+from ..files import write_atomic
 from .dynamics import Traits
 from .findings import Findings
 from ..store.checkpoints import read_checkpoint, write_checkpoint
-from ..store.files import write_atomic
 from ..store.folder import RunFolder
 
 # %% ../../nbs/hunt/evidence.ipynb #6daa4d62

@@ -16,20 +16,11 @@ from typing import Any
 import pandas as pd
 
 from ..errors import TrainlabError
+from ..files import write_output
 
 # %% ../../nbs/hunt/exclusions.ipynb #5057702d
 def _write(text: str, path: str | os.PathLike[str], encoding: str, overwrite: bool) -> Path:
-    file = Path(path).expanduser()
-    data = text.encode(encoding, errors="surrogateescape")
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        with file.open("wb" if overwrite else "xb") as opened:
-            opened.write(data)
-    except OSError as error:
-        if isinstance(error, FileExistsError) and file.is_file():
-            raise TrainlabError(f"{file} already exists. Choose another name, or ask to overwrite it.") from None
-        raise TrainlabError(f"{file} cannot be written ({error.strerror}).") from None
-    return file
+    return write_output(path, text.encode(encoding, errors="surrogateescape"), overwrite)
 
 # %% ../../nbs/hunt/exclusions.ipynb #d44fc177
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")

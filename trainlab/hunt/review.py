@@ -18,8 +18,8 @@ import filelock
 import pandas as pd
 
 from ..errors import TrainlabError, format_names, unknown_name
+from ..files import write_atomic, writing
 from .exclusions import write_csv
-from ..store.files import write_atomic, writing
 from ..store.folder import RunFolder
 from ..tables import read_table
 

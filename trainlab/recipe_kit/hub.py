@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import TrainlabError, require
-from ..store.files import write_atomic
+from ..files import write_atomic
 
 # %% ../../nbs/recipe_kit/hub.ipynb #db7a0223
 @contextmanager

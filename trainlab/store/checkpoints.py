@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import TrainlabError, TrainlabWarning, format_names
-from .files import write_atomic, writing
+from ..files import write_atomic, writing
 from .frozen import frozen_file, frozen_name, put_frozen, take_frozen
 
 # %% ../../nbs/store/checkpoints.ipynb #ebf465a9

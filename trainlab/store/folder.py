@@ -19,8 +19,8 @@ import filelock
 import yaml
 
 from ..errors import TrainlabError, format_names
+from ..files import patiently, strict_json, write_atomic, writing
 from .checkpoints import Checkpoint, DamagedCheckpoint, Keep, checkpoints_in, read_checkpoint, weights_in
-from .files import patiently, strict_json, write_atomic, writing
 from .frozen import frozen_file
 from .history import INCOMPLETE, History, Lineage
 from .pruning import parents_in, read_facts

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from ..errors import TrainlabError
-from .files import writing
+from ..files import writing
 
 # %% ../../nbs/store/history.ipynb #a817606b
 _TABLES = {
@@ -103,7 +103,7 @@ class History:
 
     def create(self) -> None:
         """Make the file, or bring its tables up to date."""
-        with writing(self.path), self._connection("rwc") as connection:
+        with writing(self.path, sqlite3.DatabaseError), self._connection("rwc") as connection:
             connection.execute("BEGIN")
             if unnumbered := len(connection.execute("PRAGMA table_info(events)").fetchall()) == 5:  # as in format 1
                 connection.execute("ALTER TABLE events RENAME TO unnumbered")
@@ -120,7 +120,7 @@ class History:
         self, rows: Mapping[str, Sequence[tuple[Any, ...]]], position: Position, *, rewind: bool = False
     ) -> None:
         """Add `rows` to their tables in one transaction. With `rewind`, first discard all that follows `position`."""
-        with writing(self.path), self._connection("rw") as connection:
+        with writing(self.path, sqlite3.DatabaseError), self._connection("rw") as connection:
             if rewind:
                 for table in _TABLES:
                     connection.execute(f"DELETE FROM {table} WHERE (branch, step) > (?, ?)", position[:2])
@@ -161,19 +161,23 @@ class History:
 
     def copy_to(self, path: Path) -> None:
         """Write a whole copy to `path`, even while the run is being trained."""
-        with self._connection("rw") as source, closing(sqlite3.connect(path)) as copy:
+        with (
+            writing(path, sqlite3.DatabaseError),
+            self._connection("rw") as source,
+            closing(sqlite3.connect(path)) as copy,
+        ):
             source.backup(copy)
 
     def keep_only(self, line: Lineage) -> None:
         """Discard all that is not on `line`."""
-        with writing(self.path), self._connection("rw") as connection:
+        with writing(self.path, sqlite3.DatabaseError), self._connection("rw") as connection:
             for table in _TABLES.keys() - {"branches"}:
                 connection.execute(f"DELETE FROM {table} WHERE NOT {line.where}")
             connection.execute(f"DELETE FROM branches WHERE branch NOT IN ({','.join(map(str, line.ends))})")
 
     def forget_files(self) -> None:
         """Say that the files of the previews and of the incidents are gone."""
-        with writing(self.path), self._connection("rw") as connection:
+        with writing(self.path, sqlite3.DatabaseError), self._connection("rw") as connection:
             connection.execute("DELETE FROM previews")
             connection.execute("""UPDATE incidents SET detail = replace(detail, '"stored": true', '"stored": false')""")
 

@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from .files import write_atomic
+from ..files import write_atomic
 
 # %% ../../nbs/store/inbox.ipynb #3160acc4
 def send(run: Path, command: str, **arguments: Any) -> Path:

@@ -10,7 +10,7 @@ import time
 from contextlib import suppress
 
 from ..errors import TrainlabError
-from .files import writing
+from ..files import writing
 from .folder import RunFolder
 from .pruning import parents_in, read_facts
 

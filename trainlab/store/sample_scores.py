@@ -18,7 +18,7 @@ import numpy as np
 import pandas as pd
 
 from ..errors import TrainlabError
-from .files import write_atomic
+from ..files import write_atomic
 from .folder import RunFolder
 from .history import History, Lineage
 from .samples import sample_table

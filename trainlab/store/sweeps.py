@@ -19,8 +19,8 @@ import filelock
 import pandas as pd
 
 from ..errors import TrainlabError
+from ..files import write_atomic, writing
 from .digests import Digest, Digests
-from .files import write_atomic, writing
 from .folder import RunFolder
 
 # %% ../../nbs/store/sweeps.ipynb #a5f7bb65

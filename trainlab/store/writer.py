@@ -19,8 +19,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..files import PARTIAL, strict_json, write_atomic, writing
 from .checkpoints import Checkpoint, Keep, checkpoints_in, write_checkpoint
-from .files import PARTIAL, strict_json, write_atomic, writing
 from .folder import RunFolder
 from .history import Position
 from .pruning import Facts, read_facts, to_keep

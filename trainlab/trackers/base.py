@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from ..errors import TrainlabError
-from ..store.files import write_atomic
+from ..files import write_atomic
 
 # %% ../../nbs/trackers/base.ipynb #e5087a79
 class Preview(NamedTuple):

@@ -11,8 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ..files import write_atomic, writing
 from ..store.checkpoints import Checkpoint
-from ..store.files import write_atomic, writing
 from .base import Histogram
 
 # %% ../../nbs/trackers/histograms.ipynb #3b2d81c4

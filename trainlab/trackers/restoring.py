@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import TrainlabError
+from ..files import writing
 from ..store.checkpoints import Checkpoint
-from ..store.files import writing
 from ..store.secrets import REDACTED, scrubbed
 from .artifacts import unpack
 from .wandb import WandB, cause, client

@@ -15,7 +15,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from ..errors import TrainlabError, require
-from ..store.files import write_atomic, writing
+from ..files import write_atomic, writing
 from ..store.folder import RunFolder
 from ..store.secrets import REDACTED, redacted
 from .base import Tracker

@@ -21,11 +21,11 @@ from ..data.names import Naming
 from ..data.seeds import kept_generators, seed_at
 from ..data.sources import indexed
 from ..errors import TrainlabError
+from ..files import strict_json, write_atomic
 from ..hunt.incidents import incident_table, read_incident
 from ..hunt.suspects import rank_suspects
 from ..metrics.previews import as_clip, audio_media
 from ..store import queries
-from ..store.files import strict_json, write_atomic
 from ..store.folder import RunFolder
 from ..store.writer import Media
 from .base import Preview

@@ -21,6 +21,7 @@ from ..data.labels import classes_of
 from ..data.loading import Loader, tell_epoch
 from ..data.order import Cursor
 from ..errors import TrainlabError, TrainlabWarning, format_names, unknown_name
+from ..files import write_atomic
 from ..loop.goals import Goal, Monitor
 from ..loop.plugins import Plugin, Status, TrainState
 from ..loop.scores import Scores
@@ -28,7 +29,6 @@ from ..loop.snapshots import same_bits
 from ..loop.triggers import Interval
 from ..store import inbox, queries
 from ..store.checkpoints import Checkpoint, DamagedCheckpoint, Keep, checkpoints_in, read_checkpoint
-from ..store.files import write_atomic
 from ..store.folder import FORMAT, RunFolder, unused_folder
 from ..store.history import INCOMPLETE
 from ..store.provenance import environment

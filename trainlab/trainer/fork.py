@@ -10,7 +10,7 @@ import itertools
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,12 +19,12 @@ from ..config import TrainerConfig
 from ..data.sources import datasets_in
 from ..deploy.signature import cut_from_graphs
 from ..errors import TrainlabError
+from ..files import BeingBuilt, staging, writing
 from ..loop.attributes import inherit_changes
 from ..loop.distributed import join
 from ..loop.groups import inherit_groups
 from ..store import queries
 from ..store.checkpoints import Checkpoint, checkpoints_in, read_checkpoint
-from ..store.files import writing
 from ..store.folder import RunFolder
 from ..store.pruning import Facts
 from ..store.writer import RunWriter
@@ -76,15 +76,23 @@ def quarantine_of(parent: RunFolder) -> dict[str, str]:
     return {name: by.get(name, "guard") for name in parent.about().get("quarantined", [])}
 
 # %% ../../nbs/trainer/fork.ipynb #87fe8565
-def _free_place(parent: RunFolder, run_dir: str | os.PathLike[str] | None) -> Path:
+def _claim(parent: RunFolder, run_dir: str | os.PathLike[str] | None, held: ExitStack) -> tuple[Path, Path]:
+    """A hidden folder, which is `held`, and the free place that it is for. No other fork can choose that place."""
     if run_dir:
-        RunFolder(run_dir).require_free()
-        if RunFolder(run_dir).exists():
+        place = Path(os.path.abspath(RunFolder(run_dir).path))
+        built = held.enter_context(staging(place, place.resolve().parent))
+        RunFolder(place).require_free()
+        if RunFolder(place).exists():
             raise TrainlabError(f"{RunFolder(run_dir).path} holds a run already. Fork into a new folder.")
-        return Path(os.path.abspath(RunFolder(run_dir).path))
-    endings = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
-    places = (parent.path.with_name(f"{parent.path.name}-fork{ending}") for ending in endings)
-    return next(place for place in places if not place.exists())
+        return built, place
+    for number in itertools.count(1):
+        place = parent.path.with_name(f"{parent.path.name}-fork" + (f"-{number}" if number > 1 else ""))
+        with suppress(BeingBuilt), ExitStack() as trying:
+            built = trying.enter_context(staging(place, place.resolve().parent))
+            if not place.exists():
+                held.enter_context(trying.pop_all())
+                break
+    return built, place
 
 
 def _publish(built: Path, place: Path) -> None:
@@ -102,22 +110,13 @@ def forking(
 ) -> Iterator[tuple[Path, Path]]:
     """A block with a hidden copy of `parent` up to a checkpoint, and the place where that then appears."""
     dist = join()
-    at, place = dist.run_on_main(
-        "a fork's place", lambda: (parent.checkpoint(checkpoint), _free_place(parent, run_dir))
-    )
-    hidden = place.resolve().with_name(f".{place.name}.trainlab-fork")
-
-    def copy() -> None:
-        shutil.rmtree(hidden, ignore_errors=True)  # what a kill has left
-        _copy_run(parent, at, RunFolder(hidden / place.name))
-
-    try:
-        dist.run_on_main("a fork", copy)
-        yield hidden / place.name, place
-        dist.run_on_main("a fork's end", lambda: _publish(hidden / place.name, place))
-    finally:
-        if dist.is_main:
-            shutil.rmtree(hidden, ignore_errors=True)
+    with ExitStack() as held:
+        at, built, place = dist.run_on_main(
+            "a fork's place", lambda: (parent.checkpoint(checkpoint), *_claim(parent, run_dir, held))
+        )
+        dist.run_on_main("a fork", lambda: _copy_run(parent, at, RunFolder(built)))
+        yield built, place
+        dist.run_on_main("a fork's end", lambda: _publish(built, place))
 
 
 def copied_config(config: TrainerConfig, copies: dict[int, Any]) -> TrainerConfig:

@@ -24,6 +24,7 @@ from ..data.batches import unsound_in
 from ..data.seeds import kept_generators
 from ..data.shares import Share
 from ..errors import TrainlabError
+from ..files import writing
 from ..loop.attempt import Attempt, Decision, NoGuard
 from ..loop.distributed import launched
 from ..loop.goals import Goal
@@ -31,7 +32,6 @@ from ..loop.schedules import require_rates
 from ..loop.scores import Scores
 from ..loop.step import NotFinite, Step
 from ..store.checkpoints import read_checkpoint, write_checkpoint
-from ..store.files import writing
 from .build import Components
 from .engine import Engine
 from .lost_device import keeping_first_error

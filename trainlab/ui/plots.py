@@ -12,8 +12,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ..errors import TrainlabError, unknown_name
+from ..files import write_atomic
 from ..loop.plugins import Plugin, TrainState
-from ..store.files import write_atomic
 from ..store.history import History
 from ..store.series import Series
 from ..store.writer import Rows

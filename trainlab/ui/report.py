@@ -13,7 +13,7 @@ from typing import Any
 import pandas as pd
 
 from ..errors import TrainlabError
-from ..store.files import write_atomic, writing
+from ..files import write_output, writing
 from .curves import Look, Reader, run_figures
 from .markup import table_html, words
 from .media import media_blocks
@@ -85,9 +85,7 @@ def _write(path: str | os.PathLike[str], content: str, beginning: str) -> Path:
             with target.open("rb") as file:
                 if not beginning.encode().startswith(file.read(len(beginning.encode()))):
                     raise TrainlabError(f"{target} was not written by trainlab, so it is kept. Choose another name.")
-        target.parent.mkdir(parents=True, exist_ok=True)
-    write_atomic(target, content.encode())
-    return target
+    return write_output(target, content.encode())
 
 
 def write_report(run: Any, path: str | os.PathLike[str]) -> Path:

@@ -18,7 +18,7 @@ import numpy as np
 
 from ... import TrainlabError
 from .cache import cached, content_key, read_entry
-from ...utils import format_names, require, unknown_name
+from ...utils import format_names, require, unknown_name, write_atomic
 
 # %% ../../../nbs/recipes/mesh/files.ipynb #6986dd67
 UNITS = {"m": 1.0, "cm": 0.01, "mm": 0.001, "in": 0.0254}
@@ -84,8 +84,9 @@ def write_obj(path: Path, vertices: np.ndarray, faces: np.ndarray) -> Path:
     np.savetxt(text, np.asarray(faces) + 1, "f %d %d %d")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("x") as file:
-            file.write(text.getvalue())
+        if path.exists():
+            raise TrainlabError(f"Cannot write {path}: File exists. Choose another place.")
+        write_atomic(path, text.getvalue().encode())
     except OSError as error:
         raise TrainlabError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
     return path
