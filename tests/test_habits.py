@@ -134,12 +134,12 @@ def test_set_lr_says_what_it_did_to_each_group(tmp_path, capsys):
     assert (latest["train/lr"], latest["train/lr/bias"]) == (0.05, 0.02)
 
 
-def test_a_finished_run_is_left_as_it_is_by_a_changed_cell(tmp_path, capsys):
+def test_a_finished_run_is_left_as_it_is_by_a_changed_cell(tmp_path):
     run = trainer_for(tmp_path).fit(1)
     options, checkpoints = (tmp_path / "options.yaml").read_text(), run.checkpoints()
-    run = trainer_for(tmp_path, lr=0.01).fit(1)
-    said = capsys.readouterr().out
-    assert "Nothing was trained" in said and "the old run's" in said and "optimizer.lr (was 0.1, is now 0.01)" in said
+    with pytest.raises(tl.TrainlabError, match=r"optimizer.lr, from 0.1 to 0.01.*resume=False"):
+        trainer_for(tmp_path, lr=0.01).fit(1)
+    assert run.status == "finished"
     assert (tmp_path / "options.yaml").read_text() == options
     assert run.events().empty and run.checkpoints().equals(checkpoints)
 
@@ -188,6 +188,6 @@ def test_a_changed_argument_of_the_model_is_named(tmp_path, capsys):
             super().__init__(1, 1)
             self.temperature = temperature
 
-    for temperature in (1.0, 0.1):
-        trainer_for(tmp_path, Scaled(temperature)).fit(1)
-    assert "model.temperature (was 1.0, is now 0.1)" in capsys.readouterr().out
+    for epochs, temperature in [(1, 1.0), (2, 0.1)]:
+        trainer_for(tmp_path, Scaled(temperature)).fit(epochs)
+    assert "model.temperature, from 1.0 to 0.1" in capsys.readouterr().out

@@ -202,6 +202,27 @@ class Steering(RuleBasedStateMachine):
     def undo(self):
         self.trainer.rollback("undo")
         self.abandoned, self.line = self.line, self.abandoned
+        self.kept = {file: content for file, content in self.kept.items() if not file.is_relative_to(self.folder)}
+
+    @rule(data=st.data())
+    def roll_back_and_undo(self, data):
+        there, healthy = self.run.checkpoints(), self.run.folder.about()["healthy"][1]
+        self.roll_back(data)
+        self.undo()
+        assert {*there["file"]} <= {*self.run.checkpoints()["file"]}
+        assert self.run.folder.about()["healthy"][1] == healthy
+
+    @rule(steps=STEPS)
+    def diverge_roll_back_and_undo(self, steps):
+        """On a fork, since a run that has diverged is no longer the plain loop's."""
+        (fork := self.trainer.fork("latest", Path(tempfile.mkdtemp(dir=self.root)), lr=100.0)).advance(steps)
+        there = fork.run.checkpoints()
+        fork.rollback("healthy")
+        fork.rollback("undo")
+        assert {*there["file"]} <= {*fork.run.checkpoints()["file"]}
+        assert fork.run.folder.about()["healthy"][1] <= len(self.line)
+        fork.rollback("healthy")
+        torch.testing.assert_close(fork.run.weights("latest"), plain_loop(self.line[: fork.step]))
 
     @rule(data=st.data(), rate=RATES)
     def fork(self, data, rate):

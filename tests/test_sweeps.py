@@ -123,10 +123,36 @@ def test_stop_all_stops_the_sweep(tmp_path):
 def test_a_longer_goal_carries_on_and_other_options_are_not_passed_off_as_trained(tmp_path):
     swept(tmp_path, {"seed": [0, 1]})
     assert swept(tmp_path, {"seed": [0, 1]}, epochs=5).trials()["step"].tolist() == [20, 20]
-    changed = swept(tmp_path, {"seed": [0, 1]}, epochs=5, lr=0.01)
-    assert changed.trials()["reason"].str.contains("finished before, with other options").all()
-    assert changed.summary()["finished"].tolist() == [0]
+    for options, cause in [
+        ({"lr": 0.01}, "optimizer.lr"),
+        ({"lr": 0.01, "epochs": 9}, "lr"),
+        ({"epochs": 3}, "longer"),
+    ]:
+        with pytest.raises(tl.TrainlabError, match=cause):
+            swept(tmp_path, {"seed": [0, 1, 2]}, **{"epochs": 5} | options)
     assert swept(tmp_path, {"seed": [0, 1]}, epochs=5).summary()["finished"].tolist() == [2]
+
+
+@pytest.mark.parametrize(("edit", "cause"), [("rate", "optimizer.lr"), ("gain", "other weights"), ("label", "dataset")])
+def test_seeds_of_different_experiments_are_not_averaged(tmp_path, edit, cause):
+    settings, targets = {"rate": 0.05, "gain": 1.0, "note": "first"}, DATA.tensors[1].clone()
+
+    def configured():
+        nn.init.xavier_normal_((model := nn.Linear(4, 1)).weight, settings["gain"])
+        optimizer, data = torch.optim.SGD(model.parameters(), settings["rate"]), list(zip(INPUTS, targets, strict=True))
+        print(settings["note"])
+        return tl.Trainer(model, nn.MSELoss(), optimizer, train=data[:32], valid=data[32:])
+
+    tl.sweep(configured, {"seed": [0]}, run_dir=tmp_path, epochs=1).wait()
+    settings["note"] = "second"
+    tl.sweep(configured, {"seed": [0, 1]}, run_dir=tmp_path, epochs=1).wait()
+    if edit == "label":
+        targets[7] += 1
+    else:
+        settings[edit] *= 2
+    with pytest.raises(tl.TrainlabError, match=cause):
+        tl.sweep(configured, {"seed": [2, 3]}, run_dir=tmp_path, epochs=1)
+    assert len(tl.find_runs(tmp_path)) == 2
 
 
 def test_a_shared_model_is_refused(tmp_path):

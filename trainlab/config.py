@@ -76,6 +76,7 @@ class Option:
     record: Callable[[Any], Any] | None = None  # the value as plain data, if it is not that already
     recipes: bool | Maybe = False  # whether recipes offer it, with its type there if its default does not show that
     same_on_ranks: bool = False  # whether ranks that differ in it are refused
+    incidental: bool = False  # whether a finished run is the same experiment with another value of it
 
 
 def _option(group: str, default: Any, help: str, resume: OnResume = OnResume.APPLIED, **more: Any) -> Any:
@@ -236,7 +237,10 @@ class TrainerConfig:
         same_on_ranks=True,
     )
     valid_batch_size: int | None = _data(
-        None, "The batch size for validation and tests. By default it follows batch_size.", check=_whole(1)
+        None,
+        "The batch size for validation and tests. By default it follows batch_size.",
+        check=_whole(1),
+        incidental=True,
     )
     valid_subset: int | None = _data(
         None,
@@ -384,12 +388,14 @@ class TrainerConfig:
         'Where to train, such as "cpu" or "cuda:1". "auto" takes a GPU if there is one.',
         record=str,
         recipes=True,
+        incidental=True,
     )
     threads: int | None = _device(
         None,
         "The number of CPU threads that torch computes with. By default torch's own number, and on resume the run's.",
         check=_whole(1),
         recipes=Maybe(int),
+        incidental=True,
     )
     precision: str = _device(
         "fp32",
@@ -400,15 +406,22 @@ class TrainerConfig:
         same_on_ranks=True,
     )
     deterministic: bool = _device(
-        False, "Use only torch's deterministic algorithms, so that a GPU gives the same result each time.", recipes=True
+        False,
+        "Use only torch's deterministic algorithms, so that a GPU gives the same result each time.",
+        recipes=True,
+        incidental=True,
     )
     benchmark: bool = _device(
         False,
         "Let cuDNN try its algorithms and keep the fastest, which helps if input shapes never change.",
         recipes=True,
+        incidental=True,
     )
     compile: bool | Mapping[str, Any] = _device(
-        False, "True trains through torch.compile, and a dict also gives its keyword arguments.", recipes=True
+        False,
+        "True trains through torch.compile, and a dict also gives its keyword arguments.",
+        recipes=True,
+        incidental=True,
     )
 
     metrics: Any = _watching(
@@ -429,7 +442,7 @@ class TrainerConfig:
         "listening.",
         check=_whole(1),
     )
-    previews: int = _watching(4, "The number of samples that get audio previews.", check=_whole(0))
+    previews: int = _watching(4, "The number of samples that get audio previews.", check=_whole(0), incidental=True)
     plugins: Sequence[Plugin] = _watching(
         (), "Your callbacks: objects of subclasses of tl.Plugin, with hooks such as on_step.", _COMPARED
     )
@@ -460,12 +473,14 @@ class TrainerConfig:
         'How often to write previews. "validation" writes them with each validation.',
         **_every,
         recipes=True,
+        incidental=True,
     )
     log_every: Every = _watching(
         "1 step",
         "How often to record the training loss and other logged numbers. Each record is the mean since the last one.",
         **_every,
         recipes=True,
+        incidental=True,
     )
     layers_every: Every = _watching(
         "200 steps",
@@ -511,9 +526,15 @@ class TrainerConfig:
         check=_one_of("min", "max"),
         recipes=Maybe(str),
     )
-    keep_best: int = _run(1, "How many of the best checkpoints to keep.", check=_whole(0), recipes=True)
+    keep_best: int = _run(
+        1, "How many of the best checkpoints to keep.", check=_whole(0), recipes=True, incidental=True
+    )
     keep_last: int | str = _run(
-        2, 'How many of the latest checkpoints to keep, or "all".', check=_whole(1, "all"), recipes=Maybe(object, 2)
+        2,
+        'How many of the latest checkpoints to keep, or "all".',
+        check=_whole(1, "all"),
+        recipes=Maybe(object, 2),
+        incidental=True,
     )
     allow_changes: Sequence[str] = _run(
         (),
@@ -576,7 +597,8 @@ _ON_RESUME = """\
 If you change an option and then resume a run, the words after the option say what happens. "Applied"
 takes effect from that step on, and is printed and recorded. "Refused" raises an error, unless
 `allow_changes` names the option. "Compared" is refused if the checkpoint no longer fits, as with other
-shapes of weights, and is otherwise applied. "Free" takes effect without a message."""
+shapes of weights, and is otherwise applied. "Free" takes effect without a message. If the
+run has nothing left to do, a change that would have altered its result is refused."""
 
 
 def options_help() -> str:

@@ -8,7 +8,7 @@ __all__ = ['Sign', 'RunningStats', 'Health']
 # %% ../../nbs/hunt/health.ipynb #a713825f
 import math
 import statistics
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, is_dataclass
 from typing import Any
@@ -20,6 +20,7 @@ from ..loop.plugins import Plugin, TrainState
 from ..loop.step import Phase, Step
 from ..loop.triggers import Every, Interval, as_triggers, steps
 from ..store.checkpoints import Checkpoint, Keep, read_checkpoint
+from ..store.history import Lineage
 
 # %% ../../nbs/hunt/health.ipynb #7e97abe3
 @dataclass
@@ -167,8 +168,25 @@ class Health(Plugin):
     def _ailing(self) -> bool:
         return any(vitals.ailing for vitals in self.vitals.values())
 
-    def on_rollback(self, training: TrainState) -> None:
-        self.healthy, self.on_probation = Checkpoint(training.branch, training.step), None
+    def rolled_back(
+        self, training: TrainState, at: Checkpoint, healthy: Checkpoint, kept: Collection[Checkpoint]
+    ) -> None:
+        """Say that training went back to `at` when `healthy` was the last healthy one, and which are still `kept`."""
+        here = Checkpoint(training.branch, training.step)
+        if Lineage.of(healthy.branch, training.parents).holds(*at) and at.step <= healthy.step:
+            self.healthy, self.on_probation = here, None  # It is that checkpoint, or it led to it.
+        elif healthy.step > self.healthy.step and Lineage.of(here.branch, training.parents).holds(*healthy):
+            self.healthy = healthy
+        elif self.healthy not in kept:
+            self.healthy = Checkpoint(0, 0)
+        self.on_probation = self.on_probation if self.on_probation in kept else None
+        self.early = [one for one in self.early if one in kept]
+        self._publish(training)
+
+    def start_again(self, training: TrainState) -> None:
+        """Say that the user has given the model other weights. No rollback of the guard's goes back past those."""
+        self.healthy, self.on_probation, self.early = Checkpoint(training.branch, training.step), None, []
+        self.forget_levels()
         self._publish(training)
 
     def _publish(self, training: TrainState) -> None:

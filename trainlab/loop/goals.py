@@ -9,9 +9,10 @@ __all__ = ['Monitor', 'parse_target', 'Goal']
 import math
 import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
+from typing import Any
 
 from ..errors import TrainlabError, unknown_name
 from .plugins import Plugin, TrainState
@@ -27,12 +28,20 @@ class Monitor(Plugin):
         self.name, self.mode = name, mode
         self.values: dict[str, list[float]] = {}
         self.steered_at = -1
+        self.restarts: list[int] = []  # the steps up to which scores measured something else
 
     def on_validation(self, training: TrainState, scores: Scores) -> None:
         if scores.steers:
             self.steered_at = training.step
             if self.name in training.scores:
                 self.values.setdefault(self.name, []).append(training.scores[self.name])
+
+    def restart(self, step: int) -> None:
+        """Forget the scores up to `step`, because later ones cannot be compared with them."""
+        self.values, self.steered_at, self.restarts = {}, -1, sorted({*self.restarts, step})
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict({"restarts": [], **state})
 
     def since_best(self, min_delta: float = 0.0) -> int:
         """How many validations in a row have not beaten the best by more than `min_delta`."""

@@ -17,7 +17,7 @@ from .folder import RunFolder
 from .options import flat
 
 # %% ../../nbs/store/digests.ipynb #65ddbb8e
-_STEERING = {"fork", "set_lr", "rollback", "quarantine", "init_from"}
+_STEERING = {"fork", "set_lr", "rollback", "quarantine", "init_from", "weights"}
 
 
 @dataclass(frozen=True)
@@ -56,9 +56,9 @@ def read_digest(folder: RunFolder) -> Digest:
         with history.connected():
             position = history.position()
             line = history.lineage(position.branch)
-            best = queries.best_step(history, line, monitor, mode)
+            best, scores = queries.best_scores(history, line, monitor, mode)
             steered = any(event.kind in _STEERING for event in queries.events(history, None))
-            scores = history.values(line, best)
+            scores = scores or history.values(line)
     except TrainlabError as error:
         return Digest("unreadable", str(error))
     return Digest(status, about.get("reason"), position.step, best, monitor, mode, scores, options, steered)

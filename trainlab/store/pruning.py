@@ -6,7 +6,7 @@
 __all__ = ['Facts', 'read_facts', 'parents_in', 'to_keep']
 
 # %% ../../nbs/store/pruning.ipynb #c339dd29
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,13 +23,16 @@ class Facts(NamedTuple):
     scores: Mapping[str, float]
     parents: Parents | None
     frozen: str | None = None  # the name of the file of its frozen weights
+    pinned: Sequence[Sequence[int]] = ()  # the checkpoints that the guard needs if training goes on from this one
+    restarts: Sequence[int] = ()  # the steps up to which scores measured something else
 
     @classmethod
     def of(cls, state: Mapping[str, Any]) -> "Facts":
         """The facts in a checkpoint's contents."""
         position = Position(state["branch"], state["step"], state["cursor"]["epoch"], state["seconds"])
         steered = state["scores"] if state["validated_at"] == state["step"] else {}
-        return cls(position, dict(state.get("recorded", steered)), state.get("parents"), frozen_name(state))
+        scores, needs = dict(state.get("recorded", steered)), (state.get("pinned", ()), state.get("restarts", ()))
+        return cls(position, scores, state.get("parents"), frozen_name(state), *needs)
 
     def score(self, monitor: str | None) -> float | None:
         """Its value of `monitor`, if it has one that counts."""
@@ -56,14 +59,28 @@ def parents_in(facts: Mapping[Checkpoint, Facts]) -> Parents:
     return (facts[max(facts)].parents if facts else None) or guessed
 
 # %% ../../nbs/store/pruning.ipynb #8d8d09e0
+def _best_of(keep: Keep, line: Mapping[Checkpoint, Facts]) -> list[Checkpoint]:
+    """The best checkpoints since the last restart, and the best of those before it."""
+    earlier, latest = [-1, -1, *line[max(line)].restarts][-2:]
+    scores = {at: own.score(keep.monitor) for at, own in line.items() if at.step > earlier}
+    ranked = keep.ranked(scores)
+    return [at for at in ranked if at.step > latest][: keep.best] + [at for at in ranked if at.step <= latest][
+        : keep.best
+    ]
+
+
 def to_keep(keep: Keep, facts: Mapping[Checkpoint, Facts], pinned: Collection[Checkpoint] = ()) -> set[Checkpoint]:
     """Those of some checkpoints that pruning must spare."""
     if keep.last is None:
         return set(facts)
     kept, parents, current = {Checkpoint(0, 0), *pinned}, parents_in(facts), max(facts).branch
     for branch in {at.branch for at in facts}:
-        line = Lineage.of(branch, parents)
-        scores = {at: own.score(keep.monitor) for at, own in facts.items() if line.holds(*at)}
-        last = keep.last if branch == current else 1
-        kept |= {*sorted(scores)[-last:], *keep.ranked(scores)[: keep.best]}
+        line = {at: own for at, own in facts.items() if Lineage.of(branch, parents).holds(*at)}
+        last = max(line)
+        if branch != current and Lineage.of(current, parents).holds(*last):  # Training has gone on from its end.
+            continue
+        steps = sorted({at.step for at in line})[-keep.last :] if branch == current else []
+        kept |= {last, *(at for at in line if at.step in steps), *_best_of(keep, line)}
+        kept |= {Checkpoint(*at) for at in line[last].pinned} & facts.keys()
+        kept |= {*line} if branch == current - 1 else set()
     return kept

@@ -47,6 +47,7 @@ class Sweep:
             earlier = folder.trials()
             for trial in earlier:
                 trial.made_with *= folder.run_of(trial).exists()  # one whose run was deleted starts again
+            plan.require_same_experiment(folder, earlier)
             self._trials = plan.adopt(earlier)
             folder.write(self._trials)
         except BaseException:

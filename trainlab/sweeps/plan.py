@@ -6,23 +6,21 @@
 __all__ = ['as_recipe', 'source_of', 'Plan']
 
 # %% ../../nbs/sweeps/plan.ipynb #60a9f993
-import functools
 import hashlib
 import inspect
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from typing import Any
 
 from ..errors import TrainlabError
-from ..loop.holders import is_users
 from ..recipe_kit.base import Recipe
 from ..recipe_kit.function import FunctionRecipe
 from ..recipe_kit.registry import find_recipe
 from ..store.sweeps import REPEATS, SweepFolder, SweepTrial, trial_name
 from .search import Search, scored_points
 from .space import MOST_TRIALS, Range, as_recorded, grid, read_space
-from ..trainer.copying import global_names
+from .trial import changes_to_trial
+from ..trainer.reach import reached_by
 
 # %% ../../nbs/sweeps/plan.ipynb #43ef9814
 def as_recipe(given: Any) -> Recipe:
@@ -36,31 +34,11 @@ def as_recipe(given: Any) -> Recipe:
     return given if isinstance(given, Recipe) else FunctionRecipe(given)
 
 # %% ../../nbs/sweeps/plan.ipynb #ded37a08
-def _sources(thing: Any, seen: set[int]) -> Iterator[str]:
-    if isinstance(thing, int | float | str):
-        yield repr(thing)
-    elif isinstance(thing, functools.partial):
-        for one in (thing.func, *thing.args, *thing.keywords.values()):
-            yield from _sources(one, seen)
-    elif id(thing) not in seen and is_users(getattr(thing, "__module__", None) or "builtins"):
-        seen.add(id(thing))
-        if inspect.isfunction(thing):
-            with suppress(OSError):
-                yield inspect.getsource(thing)
-            inner = [thing.__globals__.get(name) for name in global_names(thing.__code__)]
-            with suppress(ValueError):  # a variable with no value yet
-                inner += [cell.cell_contents for cell in thing.__closure__ or ()]
-        elif inspect.isclass(thing):
-            inner = [*thing.__bases__, *filter(inspect.isfunction, vars(thing).values())]
-        else:
-            inner = [getattr(thing, "__func__", type(thing))]
-        for one in inner:
-            yield from _sources(one, seen)
-
-
 def source_of(recipe: Recipe) -> str:
-    """The user's code that a recipe reaches."""
-    return "\n".join(_sources(recipe.function if isinstance(recipe, FunctionRecipe) else recipe, set()))
+    """The user's code that a recipe reaches, and the settings which that reads."""
+    return ascii(
+        reached_by({"recipe": recipe.function if isinstance(recipe, FunctionRecipe) else [type(recipe), recipe]})
+    )
 
 # %% ../../nbs/sweeps/plan.ipynb #ddf2f35f
 class Plan:
@@ -130,6 +108,30 @@ class Plan:
     def _fingerprint(self, options: Mapping[str, Any]) -> str:
         recorded = {key: as_recorded(key, value) for key, value in sorted(options.items())}
         return hashlib.blake2b(ascii((recorded, self._source)).encode(), digest_size=8).hexdigest()
+
+    def require_same_experiment(self, folder: SweepFolder, earlier: list[SweepTrial]) -> None:
+        """Refuse to add to trials that have ended, if they would not be trained in the same way today.
+
+        Changed data shows only once a trial is built. So one is built for each value that is text, as a path would be.
+        """
+        covered: set[Any] = set()
+        for trial in earlier:
+            if trial.status not in ("finished", "pruned") or not folder.run_of(trial).exists():
+                continue
+            kinds = {trial.status, *(pair for pair in trial.options.items() if isinstance(pair[1], str))}
+            if kinds <= covered:
+                continue
+            try:
+                options = self.resolved(self._point_of(trial) or trial.options)
+                trainer = self.recipe.build(options, folder.run_of(trial).path)
+            except Exception:  # If the trial is still wanted, it fails with this error when its turn comes.
+                continue
+            covered |= kinds
+            if cause := changes_to_trial(trainer, with_first_weights=trial.made_with != self._fingerprint(options)):
+                raise TrainlabError(
+                    f"{folder.path} holds the trial {trial.name}, and {cause}. Sweep into another run_dir, or undo "
+                    "the change."
+                )
 
     def adopt(self, earlier: list[SweepTrial]) -> list[SweepTrial]:
         """The `earlier` trials, with those that have to run, or run again, marked as waiting."""

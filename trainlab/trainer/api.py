@@ -27,6 +27,7 @@ from ..errors import TrainlabError, TrainlabWarning
 from ..hunt.replay import Outcome
 from ..loop.distributed import launched, rank
 from ..loop.goals import Goal
+from ..loop.held_weights import held_by
 from ..loop.inventory import preserved
 from ..loop.logs import counting_steps
 from ..loop.modes import with_modes
@@ -46,9 +47,10 @@ from .fork import copied_config, forking, quarantine_of
 from .from_lightning import from_lightning, with_optimizer
 from .inference import borrowed_weights, predict, record_test, score
 from .kernel import note_started, stop_leftovers
-from .launch import closing_line, note_trained, open_engine, short_path
+from .launch import closing_line, open_engine, short_path
 from .lost_device import keeping_first_error
 from .opinions import features_of, vote_out_of_fold
+from .own_weights import switches_change_weights, takes_latest, write_counts
 from .replay import past_batches, replay_step, sample_named
 from .scan import scan
 from .seeding import choose_seed, users_seed
@@ -103,7 +105,7 @@ class Trainer:
         self.run: Run | None = None
         self.engine: Engine | None = None  # the latest
         self._thread: BackgroundThread | None = None
-        self._initialised = False
+        self._initialised, self._as_built = False, write_counts(self.model)
         self._weights_from: Checkpoint | None = None  # set while the model holds weights that were only loaded
 
     def configure(self, **options: Any) -> Self:
@@ -324,9 +326,6 @@ class Trainer:
             if self.run and not isinstance(error, TrainlabError):
                 error.add_note(f"This happened after step {self.step} of {short_path(self.run.path)}.")
             raise
-        finally:
-            if self.engine and self.run:
-                note_trained(self.engine, self.run.path)
 
     def _train(self, goal: Goal, resume: bool | None, steps: int | None = None) -> Run:
         """Train on this thread, to the goal or for some steps more."""
@@ -399,7 +398,7 @@ class Trainer:
     def rollback(self, checkpoint: str | int = "healthy", lr_factor: float = 1.0) -> None:
         """Go back to a checkpoint, and carry on from there on a new branch of the history.
 
-        The branch that is left keeps its best and last checkpoints.
+        The branch that is left keeps its checkpoints.
 
         Args:
             checkpoint: "healthy" for the last one that the guard found healthy, "best", "latest", the step of a
@@ -506,6 +505,8 @@ class Trainer:
     def load_weights(self, checkpoint: str | int = "best") -> nn.Module:
         """Put only a checkpoint's weights into the model, and return the model. It must not be training.
 
+        A later `fit` trains on from them. To take the optimizer and the step count back as well, use `rollback`.
+
         Args:
             checkpoint: "best", "latest", or the step of a checkpoint.
         """
@@ -516,6 +517,7 @@ class Trainer:
         if self.components.ema:
             self.components.ema.reset()
         self._initialised, self._weights_from = True, run.folder.checkpoint(checkpoint)
+        self._as_built = write_counts(self.model)
         return self.model
 
     @contextmanager
@@ -524,10 +526,10 @@ class Trainer:
 
         Args:
             checkpoint: Use the weights of the "best" or "latest" checkpoint, or of that of a step. None uses the model
-                as it is, or its average with `ema=`.
+                as it is, or its average with `ema=`. A Trainer that was built again uses its run's latest.
             run: The run that the checkpoint is from. None is this trainer's.
         """
-        config, components = self.config, self.components
+        components = self.components
         with (
             self.paused(),
             keeping_first_error(components.device),
@@ -535,24 +537,42 @@ class Trainer:
             components.computing(),
             counting_steps(lambda: self.step),
         ):
-            if checkpoint is not None:
+            if (checkpoint := self._checkpoint_to_use(checkpoint)) is not None:
                 with borrowed_weights(components, (run or self._own_run()).folder, checkpoint):
                     yield
                 return
-            if not self._initialised:
-                if config.run_dir and config.resume and RunFolder(config.run_dir).exists():
-                    message = "This uses the model as it is. For the weights in run_dir, pass checkpoint='best'."
-                    warnings.warn(message, TrainlabWarning, stacklevel=4)
+            if not (self._initialised or self._has_trained_run()):
                 initialise(components)
                 self._initialised = True
             with self._averaged():
                 yield
 
+    def _has_trained_run(self) -> bool:
+        folder = RunFolder(self.config.run_dir) if self.config.run_dir and self.config.resume else None
+        return folder is not None and folder.has_trained() and bool(folder.scores(None))
+
+    def _checkpoint_to_use(self, checkpoint: str | int | None) -> str | int | None:
+        """The checkpoint that was asked for, or else the latest if this trainer was built again for an earlier run."""
+        if checkpoint is not None or self._initialised or not self._has_trained_run():
+            return checkpoint
+        return "latest" if takes_latest(self.components, self._own_run().folder, self._as_built) else None
+
+    def _is_edited(self) -> bool:
+        """Whether the user has changed the parameters since training ended, or since a checkpoint was loaded."""
+        if self.live or not (held := held_by(self.model)):
+            return False
+        if not held.checksums:
+            return self._weights_from is None or write_counts(self.model) != self._as_built
+        if held.training != self.model.training and switches_change_weights(self.model, self.components.optimizers):
+            return False
+        return bool({*held.changed_in(self.model)} & dict(uncompiled(self.model).named_parameters()).keys())
+
     @contextmanager
     def _averaged(self) -> Iterator[None]:
         """A block with the average of the weights, if one is kept and the model's are not a checkpoint's."""
         components = self.components
-        if self._weights_from is not None or not (components.ema or with_modes(components.optimizers.values())):
+        has_average = components.ema or with_modes(components.optimizers.values())
+        if self._weights_from is not None or not has_average or (components.ema and self._is_edited()):
             yield
             return
         with preserved(self.model, weights=not self.model.training):
@@ -569,7 +589,7 @@ class Trainer:
         Args:
             dataset: Data to score instead, in any form that `valid` takes. Its scores are not recorded.
             checkpoint: Use the weights of the "best" or "latest" checkpoint, or of that of a step. None uses the model
-                as it is, or its average with `ema=`.
+                as it is, or its average with `ema=`. A Trainer that was built again uses its run's latest.
         """
         with self.paused():
             if self.engine and self.live and self.components.validators and dataset is None and checkpoint is None:
@@ -583,9 +603,12 @@ class Trainer:
         Args:
             dataset: Data to score instead, in any form that `test` takes. Its scores are not recorded.
             checkpoint: Use the weights of the "best" or "latest" checkpoint, or of that of a step. None uses the model
-                as it is, or its average with `ema=`.
+                as it is, or its average with `ema=`. A Trainer that was built again uses its run's latest.
         """
+        checkpoint = self._checkpoint_to_use(checkpoint)
         scores = score(self.components, "test", dataset, self.using(checkpoint))
+        if checkpoint is None and self._is_edited():  # These are not the scores of any step.
+            return scores
         at = self._weights_from if checkpoint is None else self._own_run().folder.checkpoint(checkpoint)
         if at is None and self.engine and self.status.name != "failed":
             at = Checkpoint(self.engine.state.branch, self.step)
@@ -601,7 +624,7 @@ class Trainer:
             dataset: The samples to run the model on. They need no targets.
             batch_size: The number of samples in a batch. None takes that of validation.
             checkpoint: Use the weights of the "best" or "latest" checkpoint, or of that of a step. None uses the model
-                as it is, or its average with `ema=`.
+                as it is, or its average with `ema=`. A Trainer that was built again uses its run's latest.
         """
         with self.using(checkpoint):
             return predict(self.components, dataset, batch_size)
@@ -612,7 +635,7 @@ class Trainer:
         Args:
             dataset: The samples to rank. None takes the trainer's training and validation sets.
             checkpoint: Use the weights of the "best" or "latest" checkpoint, or of that of a step. None uses the model
-                as it is, or its average with `ema=`.
+                as it is, or its average with `ema=`. A Trainer that was built again uses its run's latest.
         """
         return scan(self, dataset, checkpoint)
 

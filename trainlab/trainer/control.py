@@ -123,6 +123,8 @@ class Control:
             if self.gate.try_pass():
                 self._run_deferred()
                 if state.status.live and state.status.name != "running":
+                    with generators_turn:
+                        self.commands.checkpointer.end_pause()
                     self._set_status(Status("running"), event="resume")
                 return state.status.live
             self.synchronise(with_ranks=state.status.name == "paused")
@@ -171,6 +173,7 @@ class Control:
     def _record_pause(self) -> None:
         self._set_status(Status("paused", self.state.status.reason), event="pause")
         self.commands.checkpointer.save()
+        self.commands.checkpointer.edits.watch(True)
         self.commands.batches.drop_read_ahead()
         if self.state.writer:
             self.state.writer.wait()

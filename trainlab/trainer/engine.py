@@ -69,6 +69,8 @@ class Engine:
             every = (config.validate_every, config.test_every, config.preview_every)
             self.validator = Validator(state, validators, components.testers, *every, log)
         self.checkpointer = Checkpointer(components, state, goal)
+        if self.validator.validators:
+            self.checkpointer.edits.validate = self.validator.validate
         commands = Commands(state, self.batches, self.validator, self.checkpointer, components.quarantine)
         self.control = Control(commands, background, signalled)
         self._begun: tuple[int, int] | None = None
@@ -239,6 +241,7 @@ class Engine:
     def _finish(self) -> None:
         state = self.state
         self.control.commands.stop()
+        self.checkpointer.end_pause()
         if (
             state.finished and not self.checkpointer.read_only
         ):  # a run that is stopped only saves, since someone is waiting

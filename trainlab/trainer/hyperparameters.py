@@ -10,7 +10,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -22,7 +22,6 @@ from ..torch_internals import derived_options, with_inner
 _Place = tuple[Any, MutableMapping[str, Any], str]
 _NOT_OPTIONS = {"params", "param_names", "initial_lr", "max_lr", "min_lr", "base_lrs", "max_lrs", "last_epoch"}
 _left: WeakKeyDictionary[Any, dict[tuple[int, str], tuple[Any, Any, float]]] = WeakKeyDictionary()
-_trained: WeakSet[Optimizer] = WeakSet()
 
 
 def _plain(value: Any) -> Any:
@@ -39,7 +38,6 @@ class Hyperparameters:
 
     def __init__(self, optimizers: Mapping[str, Optimizer], schedulers: Sequence[Any]) -> None:
         self.optimizers, self.schedulers = optimizers, schedulers
-        self.used = any(optimizer in _trained for optimizer in optimizers.values())
         self.asked: dict[str, Any] = {}
         self._raw: dict[str, Any] = {}
         self._edited: set[str] = set()  # on the objects themselves, since training left them
@@ -109,7 +107,6 @@ class Hyperparameters:
         scaled = {
             self.option_name(name, at, "lr"): one for name, own in (factors or {}).items() for at, one in enumerate(own)
         }
-        _trained.update(self.optimizers.values())
         for name, (owner, holder, key), number in self._places():
             if name in self.asked:
                 _left.setdefault(owner, {})[number, key] = (

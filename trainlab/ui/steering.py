@@ -197,12 +197,12 @@ class Controls(widgets.VBox):
         return (
             f"Go back from step {now:,} to step {self._asked_about:,}? The weights, the optimizer and the "
             "schedule return to that step, on a new branch. A learning rate that you have set and the quarantine stay. "
-            "The later steps keep their history and their best and last checkpoints. Undo roll back returns to them."
+            "The later steps keep their history and their checkpoints. Undo roll back returns to them."
         )
 
     def _roll_back(self) -> str:
         step = self._asked_about
-        done = f"Rolled back to step {step}. The abandoned branch keeps its history, and its best and last checkpoints."
+        done = f"Rolled back to step {step}. The abandoned branch keeps its history and its checkpoints."
         return self._command("rollback", done, checkpoint=step)
 
     def _fork(self) -> str:
