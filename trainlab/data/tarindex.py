@@ -7,9 +7,9 @@ __all__ = ['Cache', 'key_hash', 'TarIndex', 'scan', 'tar_index']
 
 # %% ../../nbs/data/tarindex.ipynb #4155d897
 import hashlib
+import io
 import json
 import os
-import tempfile
 import warnings
 import zipfile
 from array import array
@@ -23,6 +23,7 @@ import platformdirs
 from .remote import RemoteShard
 from .tars import DamagedShard, Shard, decompressor, links_note, members
 from ..errors import TrainlabError, TrainlabWarning
+from ..files import StorageError, write_output
 
 # %% ../../nbs/data/tarindex.ipynb #96994f73
 def key_hash(key: str) -> int:
@@ -120,13 +121,12 @@ def _loaded(file: Path) -> TarIndex | None:
 def _save(index: TarIndex, file: Path) -> None:
     arrays = {name: value for name, value in vars(index).items() if isinstance(value, np.ndarray)}
     about = json.dumps({name: value for name, value in vars(index).items() if name not in arrays})
+    np.savez(content := io.BytesIO(), about=about, **arrays)  # type: ignore[arg-type]
     try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=file.parent) as staging:
-            np.savez(Path(staging, file.name), about=about, **arrays)  # type: ignore[arg-type]
-            Path(staging, file.name).replace(file)
-    except OSError as error:
-        message = f"Shards will be indexed again next time: {file.parent} cannot be written ({error.strerror})."
+        write_output(file, content.getvalue())
+    except StorageError as error:
+        cause = getattr(error.__cause__, "strerror", "")
+        message = f"Shards will be indexed again next time: {file.parent} cannot be written ({cause})."
         warnings.warn(f"{message} Pass cache= a folder that can.", TrainlabWarning, stacklevel=1)
 
 

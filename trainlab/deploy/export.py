@@ -26,7 +26,8 @@ from ..data.seeds import kept_generators
 from .runtime import EXPORT_FORMAT, open_session, run_step
 from .signature import Flat, Signature, cpu_copy
 from ..errors import TrainlabError, format_names, require
-from ..files import write_atomic, writing
+from ..files import writing
+from ..publishing import filling, finish_filling
 
 # %% ../../nbs/deploy/export.ipynb #12bb9113
 _OPSET, _MOST_BYTES = 18, 2**31 - 2**24
@@ -196,15 +197,22 @@ def convert_stream(model: nn.Module, example: Any, input_name: str, output_name:
     return content, {"hop": causal.hop, "delay": causal.delay, **described}
 
 # %% ../../nbs/deploy/export.ipynb #9da7b23c
+def _earlier_export(out: Path, names: Sequence[str]) -> list[str]:
+    """The files of the export in `out`, if there is one. One that does not list them is taken to have had `names`."""
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        if "trainlab_export" in (about := json.loads((out / "model.json").read_bytes())):
+            return ["model.json", "model.onnx", *["stream.onnx"] * ("stream" in about), *about.get("files", names)]
+    return []
+
+
 def check_folder(out: Path, names: Sequence[str] = ()) -> None:
     """Refuse a folder that cannot be made, or in which an export would replace somebody else's files."""
     nearest = next(path for path in (out, *out.absolute().parents) if os.path.lexists(path))
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         raise TrainlabError(f"Cannot export to {out}: {nearest} is not a folder that may be written.")
-    with contextlib.suppress(OSError, ValueError, TypeError):
-        if "trainlab_export" in json.loads((out / "model.json").read_bytes()):
-            return
-    if taken := [name for name in ("model.onnx", "model.json", *names) if os.path.lexists(out / name)]:
+    finish_filling(out)
+    others = {"model.onnx", "model.json", *names} - {*_earlier_export(out, names)}
+    if taken := sorted(name for name in others if os.path.lexists(out / name)):
         raise TrainlabError(f"{out} holds {format_names(taken)}, which trainlab did not export. Choose another folder.")
 
 
@@ -242,7 +250,11 @@ def export_onnx(
         stream: Whether to write `stream.onnx` too, for a model that has `step`, `hop` and `delay`.
     """
     out, files = Path(out).expanduser(), files or {}
-    check_folder(out, [*files, *["stream.onnx"] * stream])
+    if odd := [
+        name for name in files if Path(name).name != name or name in ("model.onnx", "stream.onnx", "model.json")
+    ]:
+        raise TrainlabError(f"files takes plain names that the export itself does not use, unlike {format_names(odd)}.")
+    check_folder(out, further := [*files, *["stream.onnx"] * stream])
     graphs = {}
     graphs["model.onnx"], described = convert(model, example, inputs, outputs, axes)
     if stream:
@@ -250,11 +262,9 @@ def export_onnx(
         graphs["stream.onnx"], described["stream"] = convert_stream(model, example, *names)
     mark = {"trainlab_export": EXPORT_FORMAT}
     nothing = {"preprocessing": "none: the inputs are the PyTorch model's", "postprocessing": "none"}
-    texts = {**files, "model.json": mark | nothing | dict(about or {}) | described}
+    texts = {**files, "model.json": mark | nothing | dict(about or {}) | described | {"files": [*files]}}
     contents = graphs | {name: _json(name, value) for name, value in texts.items()}
-    with writing(out):
-        out.mkdir(parents=True, exist_ok=True)
-    write_atomic(out / "model.json", _json("model.json", mark))
-    for name, data in contents.items():
-        write_atomic(out / name, data)
+    with filling(out, lambda _: _earlier_export(out, further), last=["model.json"]) as built, writing(out):
+        for name, data in contents.items():
+            (built / name).write_bytes(data)
     return out

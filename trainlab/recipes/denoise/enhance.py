@@ -8,9 +8,8 @@ __all__ = ['denoise', 'denoise_file']
 # %% ../../../nbs/recipes/denoise/enhance.ipynb #ab6bf5c4
 import math
 import os
-import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +21,7 @@ from ... import TrainlabError
 from ...audio import AudioError, audio_info, read_blocks, std_scale
 from .runners import Model
 from .streams import DenoisingStream, as_channels
-from ...utils import evaluating
+from ...utils import evaluating, new_output
 
 # %% ../../../nbs/recipes/denoise/enhance.ipynb #10db2490
 def _denoised(
@@ -70,6 +69,13 @@ def _survey(source: Path, sample_rate: int) -> tuple[int, float]:
     return frames, std_scale([deviation, -deviation])
 
 # %% ../../../nbs/recipes/denoise/enhance.ipynb #8bbda779
+def _has_its_end(file: Path, frames: int) -> bool:
+    """libsndfile writes the last frame of a FLAC file as it closes it, and does not say if that fails."""
+    with suppress(soundfile.LibsndfileError):
+        return len(soundfile.read(os.fsencode(file), start=frames - 1)[0]) == 1
+    return False
+
+
 def denoise_file(
     model: Model,
     source: str | os.PathLike[str],
@@ -94,11 +100,9 @@ def denoise_file(
     wav = "WAV" if 4 * info.channels * frames < 2**32 - 2**16 else "RF64"  # a plain WAV file ends at 4 GB
     container, encoding = ("FLAC", "PCM_24") if flac else (wav, "FLOAT")
     try:
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".trainlab-", dir=destination.parent) as temporary:
-            partial = os.path.join(temporary, "partial")
+        with new_output(destination) as hidden:
             with soundfile.SoundFile(
-                os.fsencode(partial), "w", info.sample_rate, info.channels, encoding, format=container
+                os.fsencode(hidden), "w", info.sample_rate, info.channels, encoding, format=container
             ) as file:
                 for block in blocks:
                     if flac and np.abs(block).max(initial=0) > 1:
@@ -106,11 +110,10 @@ def denoise_file(
                             "FLAC would clip the output, which is above full scale; write a .wav", destination
                         )
                     file.write(block.T)
-            try:
-                destination.touch(exist_ok=False)  # claims the name, which may have been taken meanwhile
-            except FileExistsError:
-                raise exists from None
-            os.replace(partial, destination)
+            if flac and not _has_its_end(hidden, frames):
+                raise AudioError("the file cannot be written to its end; the disk may be full", destination)
+    except FileExistsError:
+        raise exists from None
     except soundfile.LibsndfileError as error:
         raise AudioError(f"the file cannot be written ({error.error_string})", destination) from None
     except OSError as error:

@@ -9,12 +9,15 @@ __all__ = ['OwnPreviews', 'Denoise']
 import functools
 import math
 import os
+import tempfile
 import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import nn
@@ -30,7 +33,7 @@ from trainlab import (
     TrainState,
     audio_media,
 )
-from ...audio import audio_info, find_audio, is_pair_manifest, read_audio
+from ...audio import audio_info, find_audio, is_pair_manifest, read_audio, read_blocks
 from ...data import collate
 from ...metrics import PESQ, PESQ_MAX_SECONDS, SISDR, SNR, STOI, pesq_available
 from ...options import COMMON_OPTIONS, Maybe, chosen, flat, group, options_of, trainer_arguments
@@ -42,6 +45,16 @@ from .spectral import SpectralDenoiser
 from ...utils import format_names
 
 # %% ../../../nbs/recipes/denoise/recipe.ipynb #e8903afb
+def _is_result(denoiser: Denoiser, file: Path, result: Path) -> bool:
+    """Whether `result` is what `denoiser` makes of `file`, as after a call that was cut short."""
+    with suppress(TrainlabError), tempfile.TemporaryDirectory() as folder:
+        again = denoiser.file(file, Path(folder, result.name))
+        if audio_info(again) == audio_info(result):
+            pairs = zip(read_blocks(again, mono=False), read_blocks(result, mono=False), strict=True)
+            return all(np.allclose(new, old, rtol=0, atol=1e-6) for new, old in pairs)
+    return False
+
+
 def _audio_files(path: Path) -> dict[str, Path]:
     if not path.exists():
         raise TrainlabError(f"There is no file or folder {path}.")
@@ -275,15 +288,16 @@ class Denoise(Recipe):
             raise TrainlabError(
                 f"{format_names(alike)} would be written under one name. Denoise them into separate folders."
             )
-        if taken := [str(destination) for destination in counts if destination.exists()]:
-            raise TrainlabError(
-                f"Already there, and never written over: {format_names(taken)}. Choose another --out folder."
-            )
         denoiser = Denoiser.load(source, checkpoint, amount=amount, keep_highs=keep_highs)
+        done = {destination: file for file, destination in planned if os.path.lexists(destination)}
+        if done and (len(done) == len(planned) or not all(_is_result(denoiser, done[path], path) for path in done)):
+            raise TrainlabError(
+                f"Already there, and never written over: {format_names([*done])}. Choose another --out folder."
+            )
         results: dict[str, Any] = {}
         for file, destination in planned:
             try:
-                results[str(file)] = str(denoiser.file(file, destination))
+                results[str(file)] = str(destination if destination in done else denoiser.file(file, destination))
             except TrainlabError as error:
                 results[str(file)] = error
         return results

@@ -7,7 +7,6 @@ __all__ = ['content_key', 'cached', 'read_entry']
 
 # %% ../../../nbs/recipes/mesh/cache.ipynb #cba6cd7f
 import hashlib
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ import platformdirs
 from filelock import FileLock
 
 from ... import TrainlabError
+from ...utils import new_output
 
 # %% ../../../nbs/recipes/mesh/cache.ipynb #a8a4e29e
 def content_key(*parts: Any) -> str:
@@ -41,21 +41,19 @@ def content_key(*parts: Any) -> str:
 def cached(cache: str | Path | None, name: str, fill: Callable[[Path], object]) -> Path:
     """The folder `name` in `cache`, or in the user's own cache. If it is not there, one process calls `fill` on it."""
     home = Path(cache) if cache else platformdirs.user_cache_path("trainlab") / "mesh"
-    entry, partial = home / name, home / f".{name}.trainlab-partial"
+    entry = home / name
     try:
         if not entry.is_dir():
             home.mkdir(parents=True, exist_ok=True)
             with FileLock(home / f".{name}.lock"):
                 if not entry.is_dir():
-                    shutil.rmtree(partial, ignore_errors=True)  # what a killed process left
-                    partial.mkdir()
-                    try:
-                        fill(partial)
-                        partial.rename(entry)
-                    finally:
-                        shutil.rmtree(partial, ignore_errors=True)
+                    with new_output(entry) as hidden:
+                        hidden.mkdir()
+                        fill(hidden)
     except OSError as error:
-        raise TrainlabError(f"Cannot write {entry}: {error.strerror}. Set data.cache to another folder.") from None
+        raise TrainlabError(
+            f"Cannot write {entry}: {error.strerror or error}. Set data.cache to another folder."
+        ) from None
     return entry
 
 

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['UNITS', 'MESH_SUFFIXES', 'MOST_MESH_BYTES', 'MOST_NPZ_BYTES', 'metres_in', 'checked_faces', 'topology', 'read_mesh',
-           'write_obj', 'Meshes', 'read_npz', 'find_meshes', 'read_folder']
+           'obj_bytes', 'write_obj', 'Meshes', 'read_npz', 'find_meshes', 'read_folder']
 
 # %% ../../../nbs/recipes/mesh/files.ipynb #3209ad7c
 import io
@@ -18,7 +18,7 @@ import numpy as np
 
 from ... import TrainlabError
 from .cache import cached, content_key, read_entry
-from ...utils import format_names, require, unknown_name, write_atomic
+from ...utils import format_names, new_output, require, unknown_name
 
 # %% ../../../nbs/recipes/mesh/files.ipynb #6986dd67
 UNITS = {"m": 1.0, "cm": 0.01, "mm": 0.001, "in": 0.0254}
@@ -78,17 +78,20 @@ def read_mesh(path: Path) -> tuple[np.ndarray, np.ndarray]:
     return vertices, checked_faces(faces, len(vertices), path)
 
 
-def write_obj(path: Path, vertices: np.ndarray, faces: np.ndarray) -> Path:
-    """Write a mesh to a new OBJ file."""
+def obj_bytes(vertices: np.ndarray, faces: np.ndarray) -> bytes:
+    """A mesh as the content of an OBJ file."""
     np.savetxt(text := io.StringIO(), vertices, "v %.7g %.7g %.7g")
     np.savetxt(text, np.asarray(faces) + 1, "f %d %d %d")
+    return text.getvalue().encode()
+
+
+def write_obj(path: Path, vertices: np.ndarray, faces: np.ndarray) -> Path:
+    """Write a mesh to a new OBJ file."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if path.exists():
-            raise TrainlabError(f"Cannot write {path}: File exists. Choose another place.")
-        write_atomic(path, text.getvalue().encode())
+        with new_output(path) as hidden:
+            hidden.write_bytes(obj_bytes(vertices, faces))
     except OSError as error:
-        raise TrainlabError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
+        raise TrainlabError(f"Cannot write {path}: {error.strerror or 'File exists'}. Choose another place.") from None
     return path
 
 # %% ../../../nbs/recipes/mesh/files.ipynb #820a5297

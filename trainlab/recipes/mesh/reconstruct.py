@@ -11,6 +11,7 @@ import os
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,16 @@ import numpy as np
 
 from ... import Shards, TrainlabError, TrainlabWarning
 from .data import points
-from .files import UNITS, find_meshes, metres_in, read_mesh, read_npz, topology, write_obj
+from trainlab.recipes.mesh.files import (
+    UNITS,
+    find_meshes,
+    metres_in,
+    obj_bytes,
+    read_mesh,
+    read_npz,
+    topology,
+    write_obj,
+)
 from .prepared import is_prepared
 from ...utils import format_names
 
@@ -94,6 +104,18 @@ def _jobs(path: Path, unit: str | None) -> Iterator[_Job]:
         yield str(path), Path(f"{path.stem}.obj"), functools.partial(read_mesh, path)
 
 
+def _rebuilt(reconstructor: Reconstructor, name: str, read: Callable[[], Any]) -> tuple[np.ndarray, np.ndarray]:
+    mesh, faces, *metres = read()
+    return reconstructor(name, mesh, faces, *metres), reconstructor.faces if faces is None else faces
+
+
+def _is_result(reconstructor: Reconstructor, name: str, read: Callable[[], Any], result: Path) -> bool:
+    """Whether `result` is what would be written for a mesh, as after a call that was cut short."""
+    with suppress(TrainlabError, OSError):
+        return result.read_bytes() == obj_bytes(*_rebuilt(reconstructor, name, read))
+    return False
+
+
 def reconstruct_files(reconstructor: Reconstructor, inputs: Sequence[Path], out: Path) -> dict[str, Any]:
     """Write the reconstruction of each mesh into `out`. Gives each one's new file, or the error that it met."""
     jobs, results = list[_Job](), dict[str, Any]()
@@ -105,15 +127,16 @@ def reconstruct_files(reconstructor: Reconstructor, inputs: Sequence[Path], out:
     counts = Counter(place for _, place, _ in jobs)
     if alike := [name for name, place, _ in jobs if counts[place] > 1]:
         raise TrainlabError(f"{format_names(alike)} would be written under one name. Give them separate --out folders.")
-    if taken := [out / place for place in counts if os.path.lexists(out / place)]:
+    done = {out / place: (name, read) for name, place, read in jobs if os.path.lexists(out / place)}
+    if done and (len(done) == len(jobs) or not all(_is_result(reconstructor, *done[path], path) for path in done)):
         raise TrainlabError(
-            f"Already there, and never written over: {format_names(taken)}. Choose another --out folder."
+            f"Already there, and never written over: {format_names([*done])}. Choose another --out folder."
         )
     for name, place, read in jobs:
         try:
-            mesh, faces, *metres = read()
-            rebuilt = reconstructor(name, mesh, faces, *metres)
-            results[name] = str(write_obj(out / place, rebuilt, reconstructor.faces if faces is None else faces))
+            if out / place not in done:
+                write_obj(out / place, *_rebuilt(reconstructor, name, read))
+            results[name] = str(out / place)
         except TrainlabError as error:
             results[name] = error
     return results

@@ -7,11 +7,13 @@ __all__ = ['Sampling', 'Clips', 'Synthesiser', 'generate']
 
 # %% ../../../nbs/recipes/samplernn/generation.ipynb #b726b6fc
 import html
+import itertools
 import math
 import os
 import re
 from base64 import b64encode
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from numbers import Integral
 from pathlib import Path
@@ -26,7 +28,7 @@ from .batched import BatchedSampler
 from .compiled import CompiledSampler
 from .data import peak_of
 from .model import SampleRNN
-from ...utils import choose_device, generator_at, kept_generators, unknown_name
+from ...utils import choose_device, generator_at, kept_generators, new_output, unknown_name
 
 # %% ../../../nbs/recipes/samplernn/generation.ipynb #8b671ee3
 _MAX_SAMPLES = 2**27
@@ -114,9 +116,12 @@ class Clips:
         folder = Path(folder).expanduser()
         found = (re.fullmatch(r"generated-(\d+)\.wav", file.name) for file in folder.glob("generated-*.wav"))
         first = 1 + max((int(match[1]) for match in found if match), default=0)
-        files = [folder / f"generated-{number:03d}.wav" for number in range(first, first + len(self))]
-        for file, clip in zip(files, self.audio, strict=True):
-            write_audio(file, clip, self.sample_rate)
+        names, files = (folder / f"generated-{number:03d}.wav" for number in itertools.count(first)), list[Path]()
+        while len(files) < len(self):
+            with suppress(FileExistsError):  # Another call has taken this number.
+                with new_output(file := next(names)) as hidden:
+                    write_audio(hidden, self.audio[len(files)], self.sample_rate)
+                files.append(file)
         return Clips(self.audio, self.sample_rate, files)
 
     def _repr_html_(self) -> str:
