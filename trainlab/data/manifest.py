@@ -131,6 +131,7 @@ class Manifest:
         folder = max(folders, key=lambda folder: sum(_locate(folder, cell) is not None for cell in cells[:200]))
         self.left_out: dict[str, str] = {}
         self.repeated: dict[str, str] = {}
+        self.missing: list[Mapping[str, Any]] = []  # The columns of each row whose recording is missing.
         self.entries = self._distinct(self._found(records, cells, folder))
         if not self.entries:
             cause = self._in_words(self.left_out) or "it has no rows"
@@ -148,6 +149,7 @@ class Manifest:
             else:
                 name = record.values.get("utterance") or (name if cell else f"line {record.line}")
                 self.left_out[name] = "its recording is missing"
+                self.missing.append(record.values)
 
     def _distinct(self, found: Iterable[tuple[int, ManifestEntry]]) -> list[ManifestEntry]:
         alike, entries = defaultdict(list), []

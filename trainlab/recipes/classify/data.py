@@ -50,7 +50,14 @@ def _from_manifest(path: Path, options: Mapping[str, Any]) -> list[LabelledClip]
     chosen = {"label": options["label_column"], "speaker": options["group_column"]}
     columns = {role: header for role, header in chosen.items() if header}
     entries = (manifest := Manifest(path, columns=columns, encoding=options["encoding"])).entries
-    labels = _split_labels([entry.columns.get("label", entry.text) for entry in entries])
+    cells = [entry.columns.get("label", entry.text) for entry in entries]
+    listed = _split_labels([*cells, *(row.get("label", row.get("text")) for row in manifest.missing)])
+    labels = listed[: len(entries)]
+    if lost := sorted(set[str]().union(*listed) - set[str]().union(*labels)):
+        raise TrainlabError(
+            f"{manifest.path} has lost whole classes: every recording of {format_names(lost)} is missing. "
+            "Put them back, or take their rows out of the table to train without them."
+        )
     if not any(labels):
         raise TrainlabError(f"{manifest.path} has no labels. Call their column label, or set data.label_column.")
     groups = [None if (group := entry.columns.get("speaker")) in (None, "") else str(group) for entry in entries]

@@ -161,6 +161,6 @@ def network_class(name: str) -> Callable[..., nn.Module]:
         raise TrainlabError(
             f"The model {name} cannot be imported ({error}). Install it, put it on PYTHONPATH, or write FILE.py:Class."
         ) from None
-    if not callable(found):
-        raise TrainlabError(f"The module {module} has no class {attribute}.")
+    if not (isinstance(found, type) and issubclass(found, nn.Module)):  # It is about to be called with the options.
+        raise TrainlabError(f"The module {module} has no class {attribute} that is a torch.nn.Module.")
     return found

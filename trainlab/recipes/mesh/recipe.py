@@ -110,7 +110,10 @@ class _SaveSpace(Plugin):
     def on_start(self, training: TrainState) -> None:
         if training.writer:
             data, (vertices, frequencies) = self._data, self._data.space.basis.shape
-            data.space.save(training.writer.folder.path / "space.npz")
+            if (file := training.writer.folder.path / "space.npz").exists() and training.step:
+                data.space.follow(file)  # The earlier checkpoints give meshes only through this one.
+            else:
+                data.space.save(file)
             training.say(
                 f"{data.path}: {len(data.train):,} meshes to train on and {len(data.valid):,} held out, "
                 f"with {vertices:,} vertices and K = {frequencies:,}."
@@ -143,6 +146,9 @@ class Mesh(Recipe):
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return _defaults(given)
+
+    def names_code(self, key: str, value: Any) -> bool:
+        return key == "model.name" and str(value).lower() not in NETWORKS
 
     def options(self, *arguments: Any, **named: Any) -> dict[str, Any]:
         options = super().options(*arguments, **named)

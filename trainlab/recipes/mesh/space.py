@@ -60,6 +60,17 @@ class Space:
         """A space in which `mesh` loses nothing."""
         return Space(self.basis, self.faces, (mesh - self.basis @ (self.basis.T @ mesh)).astype(np.float32))
 
+    def follow(self, file: Path) -> None:
+        """Take the detail of the space that a run saved in `file`. The eigenvectors must be the same already."""
+        saved = self.load(file)
+        is_same = saved.basis.shape == self.basis.shape and np.allclose(saved.basis, self.basis, atol=1e-4)
+        if not is_same or (saved.detail is None) != (self.detail is None):
+            raise TrainlabError(
+                f"{file.parent} was trained with other eigenvectors or another data.detail. Use another run_dir."
+            )
+        self.detail, self._placed = saved.detail, {}
+        self.__post_init__()
+
     def save(self, file: Path) -> None:
         """Write it to an npz file."""
         arrays: dict[str, Any] = {"basis": self.basis, "faces": self.faces}
@@ -73,7 +84,9 @@ class Space:
             with np.load(file) as arrays:
                 return cls(**arrays)
         except Exception as error:  # zipfile's, zlib's and NumPy's have no base in common
-            raise TrainlabError(f"{file} cannot be read ({error}). Resuming the run writes it again.") from None
+            raise TrainlabError(
+                f"{file} cannot be read ({error}). If it is damaged, delete it. Resuming writes it again."
+            ) from None
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self
