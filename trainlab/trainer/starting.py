@@ -36,6 +36,7 @@ from ..store.folder import RunFolder
 from ..torch_internals import uncompiled
 from .advice import counts_padding
 from .build import Components
+from .matching import match_weights
 
 # %% ../../nbs/trainer/starting.ipynb #88ab71fc
 def _weights_at(path: Path) -> dict[str, Any]:
@@ -58,23 +59,25 @@ def load_what_fits(model: nn.Module, given: Any) -> None:
     else:
         origin, path = os.fspath(given), Path(given).expanduser()
         weights = _weights_at(path)
-    own = uncompiled(model).state_dict()
-
-    def fitting(prefix: str) -> dict[str, Any]:
-        found = {name: weights[prefix + name] for name in own if prefix + name in weights}
-        return {
-            name: value for name, value in found.items() if getattr(value, "shape", 0) == getattr(own[name], "shape", 0)
-        }
-
-    taken = max(map(fitting, ["", *sorted({name.split(".")[0] + "." for name in weights})]), key=len)
-    if not taken:
-        raise TrainlabError(
-            f"init_from: no weight in {origin} ({format_names(list(weights), 3)}) fits this model's names and shapes."
-        )
+    if not all(isinstance(name, str) for name in weights):
+        raise TrainlabError(f"init_from: the keys of {origin} must be the names of weights.")
+    own, taken = uncompiled(model).state_dict(), match_weights(uncompiled(model), weights, origin).taken
+    filled = {
+        own[name].data_ptr(): value for name, value in taken.items() if torch.is_tensor(own[name]) and own[name].numel()
+    }
+    for name, weight in own.items():  # A tied weight may have been saved under only one of its names.
+        if (
+            torch.is_tensor(weight)
+            and name not in taken
+            and getattr(filled.get(weight.data_ptr()), "shape", None) == weight.shape
+        ):
+            taken[name] = filled[weight.data_ptr()]
     load_into(model, own | taken, origin)
     if missing := [name for name in own if name not in taken]:
+        counts = [sum(own[name].numel() for name in names if torch.is_tensor(own[name])) for names in (taken, own)]
         message = (
-            f"init_from: {origin} has nothing that fits {format_names(missing)}, which keep their own first values."
+            f"init_from took {counts[0]:,} of the model's {counts[1]:,} weights, in {format_names(list(taken), 3)}. "
+            f"In {origin} there is nothing that fits {format_names(missing)}, which keep their own first values."
         )
         warnings.warn(message, TrainlabWarning, stacklevel=2)
 
