@@ -6,7 +6,6 @@
 __all__ = ['write_safetensors', 'find_processor', 'write_pretrained']
 
 # %% ../../nbs/deploy/pretrained.ipynb #be130370
-import filecmp
 import os
 from collections.abc import Mapping
 from contextlib import suppress
@@ -14,7 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import TrainlabError, format_names, require
-from ..files import staging, write_output, writing
+from ..files import write_output, writing
+from ..publishing import filling
+from ..store.folder import RunFolder
 
 # %% ../../nbs/deploy/pretrained.ipynb #cf464cc5
 def write_safetensors(weights: Mapping[str, Any], path: str | os.PathLike[str]) -> Path:
@@ -37,41 +38,68 @@ def find_processor(model: Any, collate_fn: Any) -> Any:
         return found[0]
     if base := getattr(model, "name_or_path", None):
         with suppress(OSError, ValueError, TypeError, ImportError):  # it has none, or one that needs another library
-            processor = require("transformers", "asr").AutoProcessor.from_pretrained(base, local_files_only=True)
+            processor = require("transformers", "asr").AutoProcessor.from_pretrained(
+                base, local_files_only=True, trust_remote_code=False
+            )
             is_empty = hasattr(processor, "get_vocab") and len(processor) <= len(processor.all_special_tokens)
             return None if is_empty else processor  # a folder without a tokenizer gives one that knows no words
     return None
+
+# %% ../../nbs/deploy/pretrained.ipynb #11d70be8
+def _is_switched_off(model: Any, name: str) -> bool:
+    """Whether a weight belongs to an optional part that `model` does without, such as BERT's pooler."""
+    for part in name.split(".")[:-1]:
+        if not hasattr(model, part):
+            return False
+        if (model := getattr(model, part)) is None:
+            return True
+    return False
+
+
+def _require_loads_back(model: Any, folder: Path) -> None:
+    from trainlab.deploy.adapters import is_same, loaded_again
+
+    if not hasattr(model, "name_or_path") or getattr(model, "is_quantized", False):
+        return
+    if (found := loaded_again(model, str(folder))) is None:
+        return
+    own, back = model.state_dict(), found[0].state_dict()
+    lost = [name for name in own if name not in back or not is_same(back[name], own[name])]
+    if lost := lost + [name for name in back if name not in own and not _is_switched_off(model, name)]:
+        raise TrainlabError(
+            f"from_pretrained would build another model from this {type(model).__name__}'s config, which does not "
+            f"describe {format_names(lost)}. Bring model.config up to date, or use run.save_safetensors(path)."
+        )
 
 
 _CONFIGS = ("config.json", "adapter_config.json")  # Without one of these, a folder does not load as a model.
 
 
-def _move_in(built: Path, out: Path) -> None:
-    """Move a model's files into a folder that exists. One that is there already must be the same, as after a kill."""
-    files = sorted(built.iterdir(), key=lambda file: file.name in _CONFIGS)
-    taken = {name for name in _CONFIGS if (out / name).exists()}
-    for file in files:
-        if (out / file.name).exists() and not filecmp.cmp(file, out / file.name, shallow=False):
-            taken.add(file.name)
-    if taken:
-        raise TrainlabError(f"{out} already holds {format_names(sorted(taken))}. Choose another folder.")
-    for file in files:
-        file.replace(out / file.name)
+def write_pretrained(
+    model: Any, processor: Any, folder: str | os.PathLike[str], merged: bool, run: RunFolder | None = None
+) -> Path:
+    """Write a copy of a model of `transformers` or `peft` from a `run`, and its processor. The copy is used up."""
+    from safetensors import SafetensorError
 
+    from trainlab.deploy.adapters import merged_model, write_adapter
 
-def write_pretrained(model: Any, processor: Any, folder: str | os.PathLike[str], merged: bool) -> Path:
-    """Write a model of `transformers` or `peft`, and its processor. `merged` folds an adapter into its base."""
+    out, has_adapter = Path(folder).expanduser(), bool(getattr(model, "peft_config", None))
+    if merged and has_adapter:
+        model, has_adapter = merged_model(model), False
     if not hasattr(model, "save_pretrained"):
         raise TrainlabError(f"{type(model).__name__} has no save_pretrained. Use run.save_safetensors(path).")
-    model = model.merge_and_unload() if merged and hasattr(model, "merge_and_unload") else model
-    out = Path(folder).expanduser()
-    place = out.resolve()
-    with staging(place, within=place if place.is_dir() else place.parent) as built, writing(out):
-        for part in (model, processor):
-            if part is not None:
-                part.save_pretrained(str(built))
-        if place.exists():
-            _move_in(built, out)
+
+    def refuse_models(names: set[str]) -> list[str]:
+        if taken := sorted(names.intersection(_CONFIGS)):
+            raise TrainlabError(f"{out} already holds {format_names(taken)}. Choose another folder.")
+        return []
+
+    with filling(out, refuse_models, last=_CONFIGS) as built, writing(out, SafetensorError):
+        if has_adapter:
+            write_adapter(model, built, run)
         else:
-            built.rename(place)
+            model.save_pretrained(str(built))
+            _require_loads_back(model, built)
+        if processor is not None:
+            processor.save_pretrained(str(built))
     return out
