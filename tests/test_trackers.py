@@ -407,3 +407,36 @@ def test_text_reaches_tensorboard_and_wandb_as_text(server, tmp_path):
     (events,) = run.path.glob("trackers/**/*tfevents*")
     assert b"hypothesis: press [<b>two]" in events.read_bytes()
     assert any(b"reference: Press [one.]\nhypothesis: press [&lt;b&gt;two]" in blob for blob in server.blobs.values())
+
+
+def test_another_users_run_goes_to_this_users_server_and_account(offline, server, tmp_path, monkeypatch):
+    run = shutil.copytree(offline.path, tmp_path / "received")
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "another user"))
+    with WandBServer() as theirs:
+        for file in ("options.json", "notes.json"):
+            record = json.loads((path := run / "trackers/wandb" / file).read_text())
+            path.write_text(json.dumps(record | {"base_url": theirs.url, "entity": "them"}))
+        with pytest.raises(tl.TrainlabError, match=r"wandb.entity=them.*trackers=wandb"):
+            tl.sync(run)
+        tl.sync(run, "wandb")
+    ((name, held),) = server.runs.items()
+    assert (theirs.requests, held["entity"], held["project"]) == (0, "me", "trainlab")
+    assert wandb_points(server.rows(name)) == points(offline, "all")
+
+
+def test_a_run_restored_by_another_user_carries_on_where_it_came_from(server, tmp_path, monkeypatch):
+    tones(tmp_path / "run", trackers=tl.WandB(project="speech", entity="us", suspects=0, wait=WAIT)).fit(steps=4)
+    (name,) = server.runs
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "another user"))
+    restored = tl.restore(f"us/speech/{name}", "restored")
+    run = tones(restored, trackers=tl.WandB(suspects=0, wait=WAIT)).fit(steps=8)
+    assert [(held["entity"], held["project"]) for held in server.runs.values()] == [("us", "speech")]
+    assert wandb_points(server.rows(name)) == points(run)
+
+
+def test_without_previews_no_sound_reaches_wandb(server, tmp_path):
+    tones(tmp_path / "run", fault=True, trackers=tl.WandB(offline=True, wait=WAIT)).fit(steps=4)
+    run = tones(tmp_path / "run", fault=True, trackers=tl.WandB(wait=WAIT), previews=0).fit(steps=8)
+    tl.sync(run)
+    assert {f"{title}.table.json" for title in ("incidents", "suspects")} <= {Path(key).name for key in server.blobs}
+    assert not [key for key, blob in server.blobs.items() if b"RIFF" in blob or "incidents/0" in key]

@@ -58,7 +58,8 @@ patiently = tenacity.retry(
 def _replacing(path: Path, partial: Path) -> Iterator[IO[bytes]]:
     """A block with the open file `partial`, which then takes the place of `path`, or is deleted after an error."""
     try:
-        with partial.open("wb") as file:
+        partial.unlink(missing_ok=True)  # What a kill left, or a link that must not be written through.
+        with partial.open("xb") as file:
             yield file
         patiently(partial.replace)(path)
     except BaseException:

@@ -10,7 +10,7 @@ import functools
 import os
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -24,8 +24,10 @@ from .store import inbox, queries
 from .store.checkpoints import load_into
 from .store.folder import RunFolder, run_folders
 from .store.layers import read_layers
+from .store.links import file_within
 from .store.samples import sample_table
 from .store.sweeps import SweepFolder
+from .store.trust import names_file, untrusted
 
 if TYPE_CHECKING:
     from torch import nn
@@ -43,26 +45,32 @@ class Run:
 
     Args:
         path: The run's folder.
+        trust: Whether to allow, from now on, the code, paths, links and trackers that the folder names. A run that
+            you trained does not need this.
     """
 
     trainer: Any = None
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], *, trust: bool = False) -> None:
         self.folder = RunFolder(path)
         self.path = self.folder.path
+        if trust:
+            self.folder.trust()
         self.folder.about()
         if trouble := self.folder.history_trouble():
             warnings.warn(f"{trouble} The weights still load, and the run can be resumed.", TrainlabWarning, 2)
         self._rebuilt: Any = None
 
     @classmethod
-    def open(cls, path: str | os.PathLike[str]) -> "Run":
+    def open(cls, path: str | os.PathLike[str], *, trust: bool = False) -> "Run":
         """The run in a folder. This is the same as `Run(path)`.
 
         Args:
             path: The run's folder.
+            trust: Whether to allow, from now on, the code, paths, links and trackers that the folder names. A run that
+                you trained does not need this.
         """
-        return cls(path)
+        return cls(path, trust=trust)
 
     # Its records, which can be read without torch
 
@@ -135,7 +143,8 @@ class Run:
         """The preview files: step, branch, item, role, kind, file, and a dict about each."""
         history = self.folder.history
         table = _table(queries.previews(history, history.lineage()), "step branch item role kind file about")
-        return table.assign(file=[self.path / file for file in table["file"]])
+        files = pd.Series([file_within(self.path, file) for file in table["file"]], dtype=object)
+        return table.assign(file=files).dropna(subset="file").reset_index(drop=True)
 
     def checkpoints(self, branch: int | str | None = None) -> pd.DataFrame:
         """The checkpoints, as a table: step, branch, the score that ranks them, and file.
@@ -231,16 +240,29 @@ class Run:
         load_into(model, self.weights(checkpoint, averaged), str(self.path))
         return model
 
-    def recipe(self) -> Any:
-        """The recipe that made this run."""
+    def recipe(self, overrides: Mapping[str, Any] | None = None) -> Any:
+        """The recipe that made this run. A run that names code of its own must be yours, or trusted.
+
+        Args:
+            overrides: Options that you are going to give in place of the run's, so that its values do not count.
+        """
+        from trainlab.recipe_kit.received import require_no_code
         from trainlab.recipe_kit.registry import find_recipe
+        from trainlab.store.options import flat
 
         if not (name := self.folder.about().get("recipe")):
             raise TrainlabError(
                 f"{self.path} was trained from a notebook or a script, not a recipe. Run that code again to resume it; "
                 "for its model and data, build its Trainer and call run.attach(trainer)."
             )
-        return find_recipe(name)
+        if self.folder.is_trusted():
+            return find_recipe(name)
+        if names_file(name):
+            raise untrusted(self.path, f"names the code in {name}")
+        recipe, given = find_recipe(str(name)), flat(overrides or {})
+        chosen = {key: value for key, value in flat(self.options["config"]).items() if key not in given}
+        require_no_code(self.folder, chosen, recipe.names_code)
+        return recipe
 
     def model(self, checkpoint: str | int = "best") -> "nn.Module":
         """A new model on the CPU, in eval mode, with a checkpoint's weights.
@@ -262,6 +284,7 @@ class Run:
         """
         from trainlab.deploy.runs import export_checkpoint
 
+        self.folder.require_contained()
         self.folder.checkpoint(checkpoint)  # a wrong one is refused before the model is built
         model = self.trainer.snapshot() if self.trainer else self.recipe().model_of(self)
         if self.folder.about().get("recipe"):
@@ -354,6 +377,7 @@ class Run:
             **options: What to change: `lr`, a new length as `steps`, `epochs` or `minutes`, and the Trainer's options
                 or the recipe's.
         """
+        self.folder.require_contained()
         return self.own_trainer().branched(self, checkpoint, run_dir, options)
 
     # What the guard found
@@ -413,6 +437,7 @@ class Run:
         """The decisions about its samples, with `keep`, `exclude`, `relabel`, `table` and `export`."""
         from trainlab.hunt.review import Review
 
+        self.folder.require_contained()
         return Review(self.folder)
 
     def fork_reviewed(self, run_dir: str | os.PathLike[str] | None = None) -> Any:

@@ -20,16 +20,17 @@ def _recipe_of(source: Path, checkpoint: str) -> Any:
     from trainlab.deploy.runtime import Exported, is_export
     from trainlab.recipe_kit.registry import find_recipe
     from trainlab.run import Run
+    from trainlab.store.trust import export_recipe
 
     if not is_export(source):
         return Run.open(source).recipe()
     if checkpoint != "best":
         raise TrainlabError(f"{source} is an export, which holds one checkpoint. Leave out --checkpoint.")
-    if not (name := Exported(source).about.get("recipe")):
+    if not (name := export_recipe(Exported(source).path)):
         raise TrainlabError(
             f"{source} is not a recipe's export, so it takes arrays, not files: tl.Exported(folder)(x)."
         )
-    return find_recipe(str(name))
+    return find_recipe(name)
 
 
 @app.command()

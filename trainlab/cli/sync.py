@@ -48,3 +48,5 @@ def restore(
         f"trainlab resume {shlex.quote(str(run_dir))}" if run.summary()["recipe"] else "your Trainer, with this run_dir"
     )
     print(f"Restored {run_dir} at step {run.step}. Carry on with: {way}")
+    if run.summary()["recipe"] and not run.folder.is_trusted():
+        print(f"To allow the paths and trackers that it recorded, first: trainlab trust {shlex.quote(str(run_dir))}")

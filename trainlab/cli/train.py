@@ -65,8 +65,9 @@ def resume(run: RunPath, words: Words = None) -> None:
     from trainlab.run import Run
     from trainlab.store.options import read_words
 
-    found = (opened := Run.open(run)).recipe()
-    _fit(found, found.trainer_of(opened, read_words(words or [])))
+    opened, given = Run.open(run), read_words(words or [])
+    found = opened.recipe(given)
+    _fit(found, found.trainer_of(opened, given))
 
 
 @app.command()

@@ -18,8 +18,11 @@ from torch import nn
 from ..data.remote import is_url
 from ..data.seeds import kept_generators, seed_at
 from ..errors import TrainlabError, TrainlabWarning, format_names
+from .received import require_no_code, require_no_place, without_trackers
+from ..store.folder import RunFolder
 from ..store.options import Maybe, flat, nested, read_yaml, resolve
 from ..store.secrets import REDACTED
+from ..store.trust import names_file
 
 if TYPE_CHECKING:  # a run finds its recipe, and so stands above it
     import trainlab as tl
@@ -54,6 +57,15 @@ class Recipe(ABC):
         Args:
             options: The resolved options, flat: the defaults with the user's values over them.
         """
+
+    def names_code(self, key: str, value: Any) -> bool:
+        """Whether an option makes the recipe run or import code. A run that is not trusted may not set such an option.
+
+        Args:
+            key: The option's dotted key.
+            value: The value that a run recorded for it. By default, text of the form "FILE.py:NAME" counts.
+        """
+        return any(map(names_file, value if isinstance(value, list) else [value]))
 
     def model_of(self, run: "tl.Run") -> nn.Module:
         """A model of the shape that a run has. Override this to do without the data.
@@ -118,7 +130,10 @@ class Recipe(ABC):
             run: A run whose recorded options to start from.
         """
         recorded = flat(run.options["config"]) if run else {}
-        layers = [(str(config), self._read_config(config)), ("", flat(overrides or {}))]
+        given = flat(overrides or {})
+        layers = [(str(config), self._read_config(config, given)), ("", given)]
+        if run:
+            recorded = self._allowed(run.folder, recorded, layers[0][1] | given)
         defaults = self.defaults(recorded | layers[0][1] | layers[1][1])
         defaults |= {
             key: Maybe(type(defaults[key]), defaults[key])
@@ -138,7 +153,16 @@ class Recipe(ABC):
         local = [key for key in self.paths if options.get(key) and not is_url(options[key])]
         return options | {key: os.path.abspath(os.path.expanduser(options[key])) for key in local}
 
-    def _read_config(self, config: str | os.PathLike[str] | None) -> dict[str, Any]:
+    def _allowed(self, folder: RunFolder, recorded: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+        """The recorded options that a run may choose. Any other is refused, unless the user has `given` it."""
+        if folder.is_trusted():
+            return recorded
+        chosen = {key: value for key, value in recorded.items() if key not in given}
+        require_no_code(folder, chosen, self.names_code)
+        require_no_place(folder, chosen, self.paths)
+        return without_trackers(folder, chosen)
+
+    def _read_config(self, config: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> dict[str, Any]:
         if config is None or config in self.presets:
             return dict(self.presets.get(str(config), {}))
         if self.presets and not os.path.exists(config):
@@ -147,8 +171,13 @@ class Recipe(ABC):
             )
         options = read_yaml(config)
         if "trainer.threads" in options:  # a run's own options.yaml
-            return {key.removeprefix("config."): value for key, value in options.items() if key.startswith("config.")}
-        return options
+            options = {key.removeprefix("config."): one for key, one in options.items() if key.startswith("config.")}
+        folder = RunFolder(Path(config).parent)
+        return (
+            self._allowed(folder, options, given)
+            if folder.exists() and Path(config).name == "options.yaml"
+            else options
+        )
 
     def build(
         self, options: Mapping[str, Any], run_dir: str | os.PathLike[str] | None = None, resume: bool = True
@@ -175,4 +204,6 @@ class Recipe(ABC):
             run: A run of this recipe.
             overrides: Options to change from those that the run recorded.
         """
-        return self.build(self.options(None, overrides, run), run.path).configure(resume=True)
+        options = self.options(None, overrides, run)
+        self._allowed(run.folder, options, flat(overrides or {}))  # again, since a subclass may have found more paths
+        return self.build(options, run.path).configure(resume=True)

@@ -36,18 +36,32 @@ def quietly() -> Iterator[None]:
             bars.enable_progress_bar()
 
 
+def _without_hub_kernels(config: Any) -> None:
+    """A configuration can name a repository on the hub as its attention, which the model would import."""
+    for name in ("_attn_implementation", "_experts_implementation"):
+        if "/" in str(getattr(config, name)):
+            setattr(config, name, None)
+    for name in config.sub_configs:
+        if (inner := getattr(config, name, None)) is not None:
+            _without_hub_kernels(inner)
+
+
 def from_pretrained(kind: Any, name: str, **options: Any) -> Any:
     """Call `from_pretrained` on a class of `transformers`, without asking the hub if the files are on the disk.
 
     Args:
         kind: The class, such as `transformers.AutoModel` or `transformers.AutoProcessor`.
         name: The model's name on the hub, or a folder.
-        **options: Passed on to `kind.from_pretrained`.
+        **options: Passed on to `kind.from_pretrained`. The model's own code runs only with `trust_remote_code=True`.
     """
+    options = {"trust_remote_code": False} | options  # or else transformers asks at the terminal
     for local in (True, False):
         try:
             with quietly():
-                return kind.from_pretrained(name, local_files_only=local, **options)
+                loaded = kind.from_pretrained(name, local_files_only=local, **options)
+            if hasattr(loaded, "sub_configs") and not options["trust_remote_code"]:
+                _without_hub_kernels(loaded)
+            return loaded
         except (OSError, ValueError, TypeError) as error:
             cause = str(error).strip().partition("\n")[0]
     if os.path.isdir(name):

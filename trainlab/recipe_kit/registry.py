@@ -39,11 +39,12 @@ def load_from_file(name: str) -> Any:
     if not (path := Path(file)).is_file():
         raise TrainlabError(f"There is no file {path}.")
     spec = importlib.util.spec_from_file_location(f"trainlab_user_{path.stem}", path)
-    assert spec and spec.loader
+    assert spec
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     if str(path.parent) not in sys.path:
         sys.path.insert(0, str(path.parent))
-    spec.loader.exec_module(module)
+    # From its source, since a compiled copy beside it is not what the user has read.
+    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
     if not callable(found := getattr(module, member, None)):
         own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == spec.name]
         raise unknown_name(f"function or class in {path.name}:", member, own)

@@ -11,7 +11,9 @@ import json
 import os
 import time
 import uuid
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -23,11 +25,31 @@ from ..files import patiently, strict_json, write_atomic, writing
 from .checkpoints import Checkpoint, DamagedCheckpoint, Keep, checkpoints_in, read_checkpoint, weights_in
 from .frozen import frozen_file
 from .history import INCOMPLETE, History, Lineage
+from .links import links_out
 from .pruning import parents_in, read_facts
+from .signing import SIGNATURES, is_signed, read_signed, sign, write_signed
+from .trust import names_file, stated_code, untrusted
 
 # %% ../../nbs/store/folder.ipynb #1cad068a
 FORMAT = 2
 _OWN_NAMES = ("options.yaml", "history.sqlite", "train.log", "checkpoints", "previews", "source", "inbox", "incidents")
+# Every name that trainlab or its recipes read or write in a run. No link under one of them may lead out of it.
+_USED_NAMES = {
+    *_OWN_NAMES,
+    *(f"history.sqlite-{ending}" for ending in ("journal", "wal", "shm")),
+    *("run.json", SIGNATURES, ".trainlab-lock", "recipe", "review", "trackers", "signal-checks", "remarks"),
+    *("plots", "reports", "export", "charset.json", "space.npz"),
+}
+_CLIENTS_LINK = "trackers/wandb/wandb/*/logs/debug-core.log"  # W&B makes it for a moment, and nothing reads it
+_OWNER = ".trainlab-run"  # in checkpoints that are kept elsewhere, the id of their run
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _leaves(inner)
+    else:
+        yield value
 
 
 class RunFolder:
@@ -36,13 +58,20 @@ class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()
         self.history = History(self.path / "history.sqlite")
+        self._is_contained = False
 
     def exists(self) -> bool:
         """Whether a run has been started here."""
         return (self.path / "run.json").is_file()
 
     def about(self) -> dict[str, Any]:
-        """What `run.json` holds."""
+        """What `run.json` holds. The first call refuses a run with links that lead out of it."""
+        about = self._about()
+        if not self._is_contained:
+            self.require_contained()
+        return about
+
+    def _about(self) -> dict[str, Any]:
         path = self.path / "run.json"
         if not self.exists():
             cause = "it has no run.json" if self.path.is_dir() else "there is no such folder"
@@ -75,14 +104,81 @@ class RunFolder:
         if self.exists():
             self.describe(**changes)
 
+    def _choices(self) -> tuple[list[Any], list[str]]:
+        """The statement of the run's recipe and its options, and the files of code that they name."""
+        about = self._about()
+        options = self.options() if (self.path / "options.yaml").is_file() else None
+        config = options.get("config") if isinstance(options, dict) else None
+        code = [str(value) for value in (about.get("recipe"), *_leaves(config)) if names_file(value)]
+        return ["run", about.get("id"), about.get("recipe"), config, stated_code(self.path, code)], code
+
+    def is_trusted(self) -> bool:
+        """Whether this user has trained or trusted the run, with the recipe and the options that it has now."""
+        return is_signed(self.path, self._choices()[0])
+
+    def sign(self) -> None:
+        """Say that the recipe and the options, which have just been written, are the user's own."""
+        sign(self.path, [self._choices()[0], ["trained", self._about()["id"]]])
+        if (checkpoints := self.path / "checkpoints").is_symlink():
+            write_atomic(checkpoints / _OWNER, self._about()["id"].encode())
+
+    def trust(self) -> list[str]:
+        """Allow all that the run now asks for: its code, options, links and trackers. Lists the code and the links."""
+        (statement, code), links = self._choices(), self._links()
+        sign(self.path, [statement, *(self._link_statement(*link) for link in links.items())])
+        for file in [*self.path.glob("trackers/*/notes.json"), *self.path.glob("trackers/*/options.json")]:
+            record, is_own = read_signed(file)
+            if not is_own and os.access(file.parent, os.W_OK):
+                write_signed(file, record)
+        return [*(f"the code in {name}" for name in code), *(f"the link {name} to {to}" for name, to in links.items())]
+
+    def _link_statement(self, name: str, target: Path) -> list[Any]:
+        return ["link", self._about().get("id"), name, str(target)]
+
+    def _links(self) -> dict[str, Path]:
+        links = links_out(self.path, _USED_NAMES)
+        if "checkpoints" in links and self._keeps_checkpoints_in(links["checkpoints"]):
+            links |= {f"checkpoints/{name}": to for name, to in links_out(links.pop("checkpoints")).items()}
+        return {name: target for name, target in links.items() if not fnmatchcase(name, _CLIENTS_LINK)}
+
+    def _keeps_checkpoints_in(self, target: Path) -> bool:
+        """Whether a link from `checkpoints` is the user's own, to a folder that belongs to nothing else."""
+        with suppress(OSError):
+            is_empty = not {*os.listdir(target)} - {"lost+found", _OWNER}
+            if not self.exists():
+                return is_empty
+            if (target / _OWNER).is_file():
+                is_ours = (target / _OWNER).read_bytes() == str(self._about().get("id")).encode()
+            else:
+                is_ours = is_empty or bool(checkpoints_in(target))
+            is_another_runs = target.name == "checkpoints" and RunFolder(target.parent).exists()
+            return is_ours and not is_another_runs and is_signed(self.path, ["trained", self._about().get("id")])
+        return False
+
+    def require_contained(self) -> None:
+        """Refuse a run with a link that leads out of it, unless the user has allowed that."""
+        for name, target in self._links().items():
+            if not self.exists():
+                raise TrainlabError(f"{self.path / name} leads to {target}, which a run would write over. Remove it.")
+            if not is_signed(self.path, self._link_statement(name, target)):
+                way = (
+                    "Remove that link. "
+                    if target.exists()
+                    else "Nothing is there now: mount its disk, or remove the link. "
+                )
+                raise untrusted(self.path, f"has {name}, which leads out of it to {target}", way)
+        self._is_contained = True
+
     def _lock(self) -> filelock.BaseFileLock:
         return filelock.FileLock(self.path / ".trainlab-lock", thread_local=False)
 
     def require_free(self) -> None:
         """Refuse a folder that holds something other than a run under a name that a run uses."""
+        self.require_contained()
+        plain = [name for name in _OWN_NAMES if name != "checkpoints" or not (self.path / name).is_symlink()]
         if self.exists():
             self.about()
-        elif (taken := [name for name in _OWN_NAMES if (self.path / name).exists()]) and not self.exists():
+        elif (taken := [name for name in plain if (self.path / name).exists()]) and not self.exists():
             raise TrainlabError(
                 f"{self.path} is not a run, but holds {format_names(taken)}, which a run would write over. "
                 "Use another folder."

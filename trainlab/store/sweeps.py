@@ -22,6 +22,7 @@ from ..errors import TrainlabError
 from ..files import write_atomic, writing
 from .digests import Digest, Digests
 from .folder import RunFolder
+from .links import file_within, links_out
 
 # %% ../../nbs/store/sweeps.ipynb #a5f7bb65
 REPEATS = ("seed", "fold")  # options whose values repeat one experiment
@@ -63,6 +64,11 @@ class SweepFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(os.path.abspath(os.path.expanduser(path)))
         self.file, self._digests = self.path / "sweep.json", Digests()
+        for name, target in links_out(self.path, ["sweep.json", ".trainlab-sweep-lock"]).items():
+            raise self._leads_out(name, target)
+
+    def _leads_out(self, name: str, target: object) -> TrainlabError:
+        return TrainlabError(f"The sweep in {self.path} has {name}, which leads out of it to {target}. Remove that.")
 
     def _lock(self) -> filelock.BaseFileLock:
         return filelock.FileLock(self.path / ".trainlab-sweep-lock", thread_local=False)
@@ -73,6 +79,8 @@ class SweepFolder:
             raise TrainlabError(
                 f"{self.path} is a run. A sweep needs a folder of its own, to hold a run for each trial."
             )
+        for name, target in links_out(self.path, ["logs"]).items():
+            raise self._leads_out(name, target)
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             try:
@@ -113,7 +121,9 @@ class SweepFolder:
 
     def run_of(self, trial: SweepTrial) -> RunFolder:
         """Where a trial's run is, or will be."""
-        return RunFolder(self.path / trial.name)
+        if (path := file_within(self.path, trial.name)) is None or path.parent != self.path:
+            raise self._leads_out(f"the trial {trial.name}", os.path.realpath(self.path / str(trial.name)))
+        return RunFolder(path)
 
     def digest(self, trial: SweepTrial) -> Digest:
         """Where a trial's run stands."""

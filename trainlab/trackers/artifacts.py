@@ -13,12 +13,14 @@ from ..errors import TrainlabError
 from ..store.checkpoints import Checkpoint, checkpoints_in, read_checkpoint
 from ..store.folder import RunFolder
 from ..store.pruning import Facts
+from ..store.signing import SIGNATURES
 
 # %% ../../nbs/trackers/artifacts.ipynb #9e6d6346
 def pack(folder: RunFolder, at: Checkpoint, label: str, out: Path) -> None:
     """Copy into `out` what restores the run at a checkpoint, with the records of the tracker called `label`."""
     records = [f"trackers/{label}/{name}" for name in ("notes.json", "options.json", "sent.sqlite")]
-    patterns = ["run.json", "options.yaml", "charset.json", "space.npz", "recipe/*", "source/*-step-*.py", *records]
+    patterns = ["run.json", "options.yaml", SIGNATURES, "charset.json", "space.npz", "recipe/*", "source/*-step-*.py"]
+    patterns += records
     for file in [*folder.files_of([at]), *(file for pattern in patterns for file in folder.path.glob(pattern))]:
         (copy := out / file.relative_to(folder.path)).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(file, copy)

@@ -6,7 +6,6 @@
 __all__ = ['Preview', 'Histogram', 'Row', 'TrackedRun', 'Saved', 'Tracker']
 
 # %% ../../nbs/trackers/base.ipynb #b0086da1
-import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
@@ -14,7 +13,7 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from ..errors import TrainlabError
-from ..files import write_atomic
+from ..store.signing import read_signed, write_signed
 
 # %% ../../nbs/trackers/base.ipynb #e5087a79
 class Preview(NamedTuple):
@@ -71,13 +70,16 @@ class TrackedRun:
 
     @property
     def notes(self) -> dict[str, Any]:
-        """What the tracker noted in earlier sessions, such as the run's name on its server."""
-        file = self.home / "notes.json"
-        return json.loads(file.read_bytes()) if file.exists() else {}
+        """What the tracker noted in earlier sessions, such as the run's name on its server.
+
+        Of another user's notes it gives only the numbers, since anything else could name a server or an account.
+        """
+        notes, is_own = read_signed(self.home / "notes.json")
+        return {name: value for name, value in notes.items() if is_own or isinstance(value, int | float)}
 
     def note(self, **notes: Any) -> None:
         """Add to `notes`."""
-        write_atomic(self.home / "notes.json", json.dumps(self.notes | notes).encode())
+        write_signed(self.home / "notes.json", self.notes | notes)
 
 
 class Saved(NamedTuple):
@@ -115,6 +117,7 @@ class Tracker:
     rows_per_second: ClassVar[float | None] = None  # of training, at most, once 500 steps have been sent whole
     own_process: ClassVar[bool] = False  # run in a process and not a thread; the class must then be importable
     buffers: ClassVar[bool] = False  # a row counts as delivered only once `close` has returned
+    places: ClassVar[tuple[str, ...]] = ()  # the options that say where rows go, which only the user may choose
     needs: ClassVar[tuple[str, str] | None] = None  # a module, and the extra that brings it
 
     @property

@@ -84,6 +84,7 @@ class Comet(Tracker):
     offline: bool = False
 
     own_process, buffers, needs = True, True, ("comet_ml", "comet")
+    places = ("workspace", "project")
     whole_steps, rows_per_second = 2048, 2  # Comet keeps 15,000 values of a metric
 
     def check(self) -> None:

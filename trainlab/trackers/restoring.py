@@ -16,6 +16,7 @@ from ..errors import TrainlabError
 from ..files import writing
 from ..store.checkpoints import Checkpoint
 from ..store.secrets import REDACTED, scrubbed
+from ..store.signing import read_signed, write_signed
 from .artifacts import unpack
 from .wandb import WandB, cause, client
 
@@ -35,6 +36,15 @@ def _download(api: Any, name: str, version: str, into: Path) -> None:
         best = api.artifact(f"{name}:best")
         if Checkpoint(best.metadata["branch"], best.metadata["step"]) < at:
             best.download(str(into), skip_cache=True, path_prefix="checkpoints/")
+
+
+def _note_origin(run: Path, name: str, address: str) -> None:
+    """Have the run carry on in the W&B run that the user named, whoever uploaded it and whatever it has noted."""
+    entity, project, model = name.split("/")
+    origin = {"id": model.removeprefix("model-"), "project": project, "entity": entity}
+    origin |= {} if "@" in address else {"base_url": address}
+    (file := run / "trackers" / "wandb" / "notes.json").parent.mkdir(parents=True, exist_ok=True)
+    write_signed(file, {"name": read_signed(file)[0].get("name")} | origin)
 
 
 def restore(artifact: str, run_dir: str | os.PathLike[str], base_url: str | None = None) -> Path:
@@ -59,6 +69,7 @@ def restore(artifact: str, run_dir: str | os.PathLike[str], base_url: str | None
         if not login:
             raise TrainlabError(f"There is no key for {address}. Set WANDB_API_KEY, or run wandb login.")
         _download(wandb.Api({"base_url": address}), name, version, partial / "run")
+        _note_origin(partial / "run", name, address)
         (partial / "run").rename(path)
     except Exception as error:
         words = cause(error, address).replace(getattr(login, "api_key", REDACTED), REDACTED)

@@ -23,10 +23,11 @@ from ..store import queries
 from ..store.checkpoints import Keep
 from ..store.folder import RunFolder
 from ..store.history import Position
+from ..store.links import file_within
 from ..store.sent_log import SentLog
 from .artifacts import pack
 from .base import Preview, Row, Saved, TrackedRun, Tracker
-from .reading import EntryReader, fill, flat_options
+from .reading import EntryReader, fill, flat_options, shares_samples
 
 # %% ../../nbs/trackers/sender.ipynb #15370d75
 class Session:
@@ -187,9 +188,12 @@ class Follower:
             and self.session.lacks("suspects", mark := zlib.crc32(file.read_bytes()))
         ):
             rows = json.loads(file.read_bytes())["rows"][: self.tracker.suspects]
+            is_shared = shares_samples(self.folder)  # the table may be from before previews were turned off
             for row in rows:
                 media = {role: cell for role, cell in row.items() if isinstance(cell, list)}
-                row |= {role: Preview(kind, file.with_name(name)) for role, (kind, name) in media.items()}
+                for role, (kind, name) in media.items():
+                    path = file_within(file.parent, name)
+                    row[role] = Preview(kind, path) if path and is_shared else None
             yield "suspects", mark, rows
 
     def _send_checkpoints(self, last: bool) -> None:
@@ -240,6 +244,8 @@ def follow(
     """
     folder, home = RunFolder(path), path / "trackers" / tracker.label
     run = TrackedRun(folder.about()["id"], path.name, path, flat_options(folder), home, say)
+    if not (isinstance(run.id, str) and run.id.isalnum()):  # trackers name files after it
+        raise TrainlabError(f"{path / 'run.json'} is damaged: {run.id!r} is not the id of a run.")
     home.mkdir(parents=True, exist_ok=True)
     try:
         live = ask and folder.status() in ("running", "paused")  # then its own follower is not about to end

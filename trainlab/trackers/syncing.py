@@ -7,7 +7,6 @@ __all__ = ['check_installed', 'remember', 'remembered', 'sync']
 
 # %% ../../nbs/trackers/syncing.ipynb #49261ef6
 import copy
-import json
 import os
 from collections.abc import Mapping
 from dataclasses import fields
@@ -15,9 +14,11 @@ from importlib.util import find_spec
 from typing import Any
 
 from ..errors import TrainlabError, require
-from ..files import write_atomic, writing
+from ..files import writing
 from ..store.folder import RunFolder
 from ..store.secrets import REDACTED, redacted
+from ..store.signing import read_signed, write_signed
+from ..store.trust import untrusted
 from .base import Tracker
 from .process import Launched
 from .reading import flat_options
@@ -36,23 +37,44 @@ def remember(folder: RunFolder, tracker: Tracker) -> None:
         with writing(file := folder.path / "trackers" / tracker.label / "options.json"):
             file.parent.mkdir(parents=True, exist_ok=True)
         options = {field.name: getattr(tracker, field.name) for field in fields(tracker)}
-        write_atomic(file, json.dumps(redacted(options), indent=1).encode())
+        write_signed(file, redacted(options))
+
+
+def _without_places(options: Mapping[str, Any]) -> dict[str, Any]:
+    places = {f"{name}.{key}" for name, kind in TRACKERS.items() for key in kind.places}
+    return {key: value for key, value in options.items() if key not in places}
 
 
 def remembered(folder: RunFolder) -> dict[str, Any]:
-    """The trackers that a run has had, and their options, as a recipe takes them."""
+    """The trackers that a run has had, and their options as a recipe takes them, less the places that others chose."""
     options = flat_options(folder) if folder.about().get("recipe") else {}
     names = [name for name in TRACKERS if name in str(options.get("trackers")).lower()]
+    if not folder.is_trusted():
+        options = _without_places(options)
     for name in TRACKERS:
         if (file := folder.path / "trackers" / name / "options.json").exists():
-            options |= {f"{name}.{key}": value for key, value in json.loads(file.read_bytes()).items()}
+            record, is_own = read_signed(file)
+            stored = {f"{name}.{key}": value for key, value in record.items()}
+            options |= stored if is_own else _without_places(stored)
             names += [name] * (name not in names)
+    if os.environ.get("WANDB_BASE_URL"):  # The key that is set now is meant for the server that is set now.
+        options.pop("wandb.base_url", None)
     usable = (key for key in options if key in TRACKER_OPTIONS and not key.endswith(".offline"))
     return {key: options[key] for key in usable if options[key] is not None and REDACTED not in str(options[key])} | {
         "trackers": names
     }
 
 # %% ../../nbs/trackers/syncing.ipynb #287f6ae5
+def _require_settled(folder: RunFolder, tracker: Tracker) -> None:
+    """Refuse to choose between the user's default place and one that the folder names."""
+    for file in ("options.json", "notes.json"):
+        record, is_own = read_signed(folder.path / "trackers" / tracker.label / file)
+        for name in () if is_own else tracker.places:
+            if record.get(name) and not (getattr(tracker, name) or os.environ.get(f"{tracker.label}_{name}".upper())):
+                way = f"To send it by your own settings, name the tracker: trackers={tracker.label}. "
+                raise untrusted(folder.path, f"names where to send it ({tracker.label}.{name}={record[name]})", way)
+
+
 def sync(
     run: str | os.PathLike[str], trackers: Any = None, options: Mapping[str, Any] | None = None, wait: float = 600
 ) -> dict[str, int]:
@@ -74,6 +96,8 @@ def sync(
     chosen = as_trackers([one if one in objects else as_trackers(one, earlier)[0] for one in given], options)
     if not chosen:
         raise TrainlabError(f"{folder.path} has had no tracker. Name one: trackers=wandb, tensorboard or comet.")
+    for tracker in chosen if trackers is None else ():
+        _require_settled(folder, tracker)
     sent, failures, status = {}, [], folder.status()
     for tracker in chosen:
         check_installed(tracker)

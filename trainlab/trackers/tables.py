@@ -29,7 +29,7 @@ from ..store import queries
 from ..store.folder import RunFolder
 from ..store.writer import Media
 from .base import Preview
-from .reading import flat_options
+from .reading import flat_options, shares_samples
 
 # %% ../../nbs/trackers/tables.ipynb #7514fd0b
 _MOST_SECONDS = 20
@@ -53,7 +53,7 @@ _MOST_INCIDENTS, _MOST_HEARD = 1000, 50
 def incident_rows(folder: RunFolder, scratch: Path) -> list[dict[str, Any]]:
     """A run's latest incidents, with the input and target of each one's first sample as files in `scratch`."""
     rows: list[Any] = incident_table(folder).tail(_MOST_INCIDENTS).to_dict("records")
-    for row in rows[-_MOST_HEARD:]:
+    for row in rows[-_MOST_HEARD:] if shares_samples(folder) else ():
         with suppress(TrainlabError):  # its file was removed, or its batch has a form of the user's own
             batches = read_incident(SimpleNamespace(folder=folder), row["id"]).batches
             named = [
@@ -91,7 +91,8 @@ def _shown(folder: RunFolder, dataset: Any, role: str, name: str) -> Mapping[str
 def write_suspects(folder: RunFolder, datasets: Mapping[str, Any], count: int, inspect: bool = True) -> None:
     """Store the `count` worst samples. Without `inspect` they are ranked by their losses and incidents alone."""
     file, inspect = folder.path / "trackers" / "suspects" / "table.json", inspect and bool(datasets)
-    stamp = [*folder.history.position()[:2], count]
+    shown = datasets if shares_samples(folder) else {}
+    stamp = [*folder.history.position()[:2], count, shares_samples(folder)]
     if file.exists() and (stored := json.loads(file.read_bytes()))["stamp"] == stamp and stored["inspected"] >= inspect:
         return
     with warnings.catch_warnings(action="ignore"):  # run.suspects() has them, for those who ask
@@ -101,7 +102,7 @@ def write_suspects(folder: RunFolder, datasets: Mapping[str, Any], count: int, i
     for place, row in enumerate(rows):
         row["reasons"] = "; ".join(row["reasons"])
         with suppress(Exception):  # a sample that cannot be loaded has that among its reasons
-            for role, medium in _shown(folder, datasets.get(row["set"]), row["set"], row["sample"]).items():
+            for role, medium in _shown(folder, shown.get(row["set"]), row["set"], row["sample"]).items():
                 write_atomic(file.with_name(name := f"{place}-{role}{medium.suffix}"), medium.encode())
                 row[role] = [medium.kind, name]
     write_atomic(file, strict_json({"stamp": stamp, "inspected": inspect, "rows": rows}).encode())

@@ -64,6 +64,7 @@ class TensorBoard(Tracker):
     histograms_every: Any = "500 steps"  # type: ignore[misc]
 
     own_process, buffers, needs = True, True, ("tensorboard", "tensorboard")
+    places = ("logdir",)
 
     def check(self) -> None:
         super().check()

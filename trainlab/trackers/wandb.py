@@ -106,7 +106,7 @@ class _ClientLog:
 class WandB(Tracker):
     """Sends a run to Weights & Biases, with the key from `WANDB_API_KEY` or `wandb login`, or else offline.
 
-    What is not set here comes from the run's earlier sessions, then from W&B's own variables and settings.
+    What is not set here comes from your earlier sessions of the run, then from W&B's own variables and settings.
 
     Args:
         project: The W&B project. If nothing sets it, it is "trainlab".
@@ -138,6 +138,7 @@ class WandB(Tracker):
 
     expire_days: float = 7.0  # type: ignore[misc]
     incidents, own_process, buffers = True, True, True
+    places = ("base_url", "entity", "project")
     whole_steps, rows_per_second = 65_536, 8  # W&B advises at most 500,000 rows in a run, and 1,000 in a minute
 
     def check(self) -> None:

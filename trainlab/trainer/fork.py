@@ -26,6 +26,7 @@ from ..loop.groups import inherit_groups
 from ..store import queries
 from ..store.checkpoints import Checkpoint, checkpoints_in, read_checkpoint
 from ..store.folder import RunFolder
+from ..store.links import file_within
 from ..store.pruning import Facts
 from ..store.writer import RunWriter
 from .copying import copied
@@ -46,7 +47,7 @@ def _copy_run(parent: RunFolder, at: Checkpoint, child: RunFolder) -> None:
             earlier = [
                 one for one in checkpoints_in(parent.path / "checkpoints") if line.holds(*one) and one.step < at.step
             ]
-            files = queries.preview_files(child.history)
+            files = [file for file in queries.preview_files(child.history) if file_within(parent.path, file)]
             files += [f"incidents/{row.id:06d}.pt" for row in queries.incidents(child.history)]
             files += [
                 f"source/{path.name}" for path in parent.path.glob("source/*.py") if int(path.stem[-8:]) <= at.step
@@ -58,10 +59,11 @@ def _copy_run(parent: RunFolder, at: Checkpoint, child: RunFolder) -> None:
             ]
             files += [path.relative_to(parent.path).as_posix() for path in whole]
             for file in [*files, "options.yaml"]:
-                if ".." not in Path(file).parts and not Path(file).is_absolute():
-                    (child.path / file).parent.mkdir(parents=True, exist_ok=True)
-                    with suppress(FileNotFoundError):  # not stored, or pruned by a live parent just now
-                        shutil.copyfile(parent.path / file, child.path / file)
+                (child.path / file).parent.mkdir(parents=True, exist_ok=True)
+                with suppress(FileNotFoundError):  # not stored, or pruned by a live parent just now
+                    shutil.copyfile(parent.path / file, child.path / file)
+        if parent.is_trusted():
+            child.sign()
         if not child.file(at).exists():
             raise TrainlabError(f"{parent.file(at)} was pruned while it was being forked. Fork a later checkpoint.")
         writer.event("fork", parent.path.name)

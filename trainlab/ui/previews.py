@@ -13,6 +13,7 @@ import ipywidgets as widgets
 import pandas as pd
 
 from ..store import queries
+from ..store.links import file_within
 from ..store.writer import Media
 from .markup import words
 from .media import media_blocks, stored_media
@@ -32,7 +33,7 @@ def preview_media(run: Any, item: str, step: int) -> dict[str, Media]:
     rows = [
         (role, kind, run.path / file, about)
         for *_, role, kind, file, about in queries.previews(history, history.lineage(), step, step, item)
-        if (run.path / file).resolve().is_relative_to(run.path.resolve())
+        if file_within(run.path, file)
     ]
     return stored_media(pd.DataFrame(rows, columns=["role", "kind", "file", "about"]))
 

@@ -95,6 +95,7 @@ def write_report(run: Any, path: str | os.PathLike[str]) -> Path:
         run: The `Run` to report on.
         path: The file to write, which is returned. An earlier report there is replaced, but no other file is.
     """
+    run.folder.require_contained()
     reader, summary = Reader(run), run.summary()
     blocks = [
         *heading(reader, summary["status"]),
