@@ -54,12 +54,14 @@ def from_pretrained(kind: Any, name: str, **options: Any) -> Any:
         name: The model's name on the hub, or a folder.
         **options: Passed on to `kind.from_pretrained`. The model's own code runs only with `trust_remote_code=True`.
     """
-    options = {"trust_remote_code": False} | options  # or else transformers asks at the terminal
+    # Unless told, transformers asks at the terminal. A GenerationConfig has no code, and would store the argument.
+    if not issubclass(kind, require("transformers", "asr").GenerationConfig):
+        options = {"trust_remote_code": False} | options
     for local in (True, False):
         try:
             with quietly():
                 loaded = kind.from_pretrained(name, local_files_only=local, **options)
-            if hasattr(loaded, "sub_configs") and not options["trust_remote_code"]:
+            if hasattr(loaded, "sub_configs") and not options.get("trust_remote_code"):
                 _without_hub_kernels(loaded)
             return loaded
         except (OSError, ValueError, TypeError) as error:
