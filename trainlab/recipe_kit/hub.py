@@ -36,18 +36,34 @@ def quietly() -> Iterator[None]:
             bars.enable_progress_bar()
 
 
+def _without_hub_kernels(config: Any) -> None:
+    """A configuration can name a repository on the hub as its attention, which the model would import."""
+    for name in ("_attn_implementation", "_experts_implementation"):
+        if "/" in str(getattr(config, name)):
+            setattr(config, name, None)
+    for name in config.sub_configs:
+        if (inner := getattr(config, name, None)) is not None:
+            _without_hub_kernels(inner)
+
+
 def from_pretrained(kind: Any, name: str, **options: Any) -> Any:
     """Call `from_pretrained` on a class of `transformers`, without asking the hub if the files are on the disk.
 
     Args:
         kind: The class, such as `transformers.AutoModel` or `transformers.AutoProcessor`.
         name: The model's name on the hub, or a folder.
-        **options: Passed on to `kind.from_pretrained`.
+        **options: Passed on to `kind.from_pretrained`. The model's own code runs only with `trust_remote_code=True`.
     """
+    # Unless told, transformers asks at the terminal. A GenerationConfig has no code, and would store the argument.
+    if not issubclass(kind, require("transformers", "asr").GenerationConfig):
+        options = {"trust_remote_code": False} | options
     for local in (True, False):
         try:
             with quietly():
-                return kind.from_pretrained(name, local_files_only=local, **options)
+                loaded = kind.from_pretrained(name, local_files_only=local, **options)
+            if hasattr(loaded, "sub_configs") and not options.get("trust_remote_code"):
+                _without_hub_kernels(loaded)
+            return loaded
         except (OSError, ValueError, TypeError) as error:
             cause = str(error).strip().partition("\n")[0]
     if os.path.isdir(name):
