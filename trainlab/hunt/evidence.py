@@ -22,6 +22,7 @@ from .dynamics import Traits
 from .findings import Findings
 from ..store.checkpoints import read_checkpoint, write_checkpoint
 from ..store.folder import RunFolder
+from ..store.secrets import scrubbed_data
 
 # %% ../../nbs/hunt/evidence.ipynb #6daa4d62
 @dataclass
@@ -66,7 +67,7 @@ def kept_evidence(folder: RunFolder, role: str) -> Evidence | None:
 def keep_evidence(folder: RunFolder, role: str, evidence: Evidence) -> None:
     """Keep what was found in a set, unless the folder cannot be written."""
     with suppress(TrainlabError):
-        write_atomic(_file(folder, role, ".json"), json.dumps(vars(evidence)).encode())
+        write_atomic(_file(folder, role, ".json"), json.dumps(scrubbed_data(vars(evidence))).encode())
 
 # %% ../../nbs/hunt/evidence.ipynb #4f8c85ee
 MOST_CLIPS, _MOST_BYTES = 50, 50e6
@@ -84,7 +85,7 @@ def keep_clips(folder: RunFolder, role: str, items: Mapping[str, Any]) -> None:
             with suppress(TrainlabError):  # an item of the user's own class
                 kept[name], room = to_checkpoint(plain_batch(cloned(item))), room - size
     with suppress(TrainlabError):
-        write_checkpoint(_file(folder, role, ".pt"), kept)
+        write_checkpoint(_file(folder, role, ".pt"), scrubbed_data(kept))
 
 
 def kept_clip(folder: RunFolder, name: str) -> Any:

@@ -18,6 +18,7 @@ from ..errors import TrainlabError, format_names
 from ..store import queries
 from ..store.checkpoints import read_checkpoint, write_checkpoint
 from ..store.folder import RunFolder
+from ..store.withholding import withheld
 from ..store.writer import RunWriter
 
 # %% ../../nbs/hunt/incidents.ipynb #370d6fa2
@@ -33,7 +34,7 @@ def write_incident(writer: RunWriter, row: dict[str, Any], stored: dict[str, Any
     detail = {key: value for key, value in row.items() if key not in ("id", "kind", "samples")}
     cells = (row["id"], row["kind"], json.dumps(row["samples"]), json.dumps(detail | {"stored": stored is not None}))
     if stored is not None:
-        writer.later(lambda rows: write_checkpoint(_file(writer.folder, row["id"]), stored))
+        writer.later(lambda rows: write_checkpoint(_file(writer.folder, row["id"]), withheld(stored)))
     writer.add("incidents", *cells, steps_ahead=1)
 
 

@@ -21,6 +21,7 @@ from ..errors import TrainlabError, format_names, unknown_name
 from ..files import write_atomic, writing
 from .exclusions import write_csv
 from ..store.folder import RunFolder
+from ..store.secrets import scrubbed, scrubbed_data
 from ..tables import read_table
 
 # %% ../../nbs/hunt/review.ipynb #3217dd54
@@ -62,7 +63,8 @@ class Review:
     def decisions(self) -> list[Decision]:
         """The latest decision about each sample."""
         try:
-            return [Decision(*row) for row in json.loads(self._file.read_bytes())] if self._file.exists() else []
+            rows = json.loads(self._file.read_bytes()) if self._file.exists() else []
+            return [Decision(*row) for row in scrubbed_data(rows)]
         except (OSError, ValueError, TypeError) as error:
             raise TrainlabError(f"{self._file} cannot be read ({error}).") from None
 
@@ -80,7 +82,8 @@ class Review:
         self._decide(Decision(str(sample), set, "relabel", str(label)))
 
     def _decide(self, new: Decision) -> None:
-        new = new._replace(sample=new.sample if new.set == "train" else new.sample.removeprefix(f"{new.set}/"))
+        sample = new.sample if new.set == "train" else new.sample.removeprefix(f"{new.set}/")
+        new = new._replace(sample=scrubbed(sample))
         with writing(self._file):
             self._file.parent.mkdir(exist_ok=True)
             with filelock.FileLock(self._file.with_name(".lock")):
@@ -109,7 +112,8 @@ def read_review(path: str | os.PathLike[str]) -> list[Decision]:
     for row in table.rows[start + 1 :]:
         own = [cell.removeprefix("'") for cell in table.cells(row, len(heads[start]), None)]
         cells = dict(zip(heads[start], own, strict=True))
-        one = Decision(cells["sample"], cells.get("set") or "train", cells["decision"].lower(), cells.get("label", ""))
+        sample = scrubbed(cells["sample"])  # as the run names it
+        one = Decision(sample, cells.get("set") or "train", cells["decision"].lower(), cells.get("label", ""))
         if one.decision not in (*DECISIONS, "") or (one.decision == "relabel" and not one.label):
             raise TrainlabError(f"{table.file}, line {row.line}: a decision is keep, exclude, or relabel with a label.")
         if one.decision and found.setdefault(one[:2], one) != one:

@@ -24,7 +24,9 @@ from ..errors import TrainlabError, TrainlabWarning, format_names
 from .holders import own_attributes, storage_of, storages_of
 from .placement import placed
 from .snapshots import CONTAINERS, assign, same_bits
+from ..store.secrets import redacted
 from ..store.state import from_checkpoint, to_checkpoint
+from ..store.withholding import with_live_secrets
 from ..torch_internals import buffer_table, parameter_table
 
 # %% ../../nbs/loop/attributes.ipynb #2a337346
@@ -149,6 +151,15 @@ class Changes:
     def _now(self) -> dict[Slot, Any]:
         return _read(self.holders, self._saved_elsewhere())
 
+    def _with_live_secrets(self, slot: Slot, copy: Any) -> Any:
+        """The copy of a slot's earlier value, with the secrets that the slot has now."""
+        if slot.kind != "attribute" or slot.holder not in self.holders or isinstance(copy, _Unsaved):
+            return copy
+        attributes = vars(self.holders[slot.holder])
+        nearby = [self._first.get(slot), attributes]
+        filled = with_live_secrets(copy, attributes.get(slot.name, _ABSENT), slot.name, nearby, missing=_ABSENT)
+        return copy if filled is copy else _copy_of(filled)
+
     def _differences(self) -> dict[Slot, tuple[Any, bool]]:
         """The copy of each value that has ever changed, and whether it is still the same object."""
         found = {}
@@ -202,7 +213,8 @@ class Changes:
 
     def resuming(self, entries: list[dict[str, Any]]) -> dict[str, tuple[Any, Any]]:
         """Learn the run's first values. Returns the user's own changes, each as the checkpoint's value and theirs."""
-        expected = {Slot(*entry["slot"]): (entry["first"],) * 2 for entry in entries if "first" in entry}
+        firsts = {Slot(*entry["slot"]): entry["first"] for entry in entries if "first" in entry}
+        expected = {slot: (self._with_live_secrets(slot, first),) * 2 for slot, first in firsts.items()}
         for path, holder in self.holders.items():
             with suppress(TypeError):  # an object that takes no weak reference
                 expected |= {Slot(path, *key): pair for key, pair in _left.get(holder, {}).items()}
@@ -214,10 +226,15 @@ class Changes:
                 self._first[slot] = first
                 self._changed.add(slot)
         saved = {Slot(*entry["slot"]): entry["now"] for entry in entries}
-        return {
-            str(slot): (saved[slot], own)
+        edits = {
+            str(slot): (self._with_live_secrets(slot, saved[slot]), own)
             for slot, (_, own) in self._edited.items()
-            if slot in saved and not _same(saved[slot], own)
+            if slot in saved
+        }
+        return {
+            name: tuple(redacted(one, name) if isinstance(one, str) else one for one in pair)
+            for name, pair in edits.items()
+            if not _same(*pair)
         }
 
     @contextmanager
@@ -242,11 +259,11 @@ class Changes:
         for entry in entries:
             slot = Slot(*entry["slot"])
             if "started" in entry:
-                self._started[slot] = entry["started"]
+                self._started[slot] = self._with_live_secrets(slot, entry["started"])
             if slot not in self._edited and not (after_start and _same(entry["now"], entry.get("started", _ABSENT))):
                 values[slot] = entry["now"], entry["in_place"]
                 self._changed.add(slot)
-        self._set(values)
+        self._set({slot: (self._with_live_secrets(slot, copy), same) for slot, (copy, same) in values.items()})
         if after_start:
             self._edited = {}
 

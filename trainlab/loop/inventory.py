@@ -27,6 +27,7 @@ from .placement import set_aside, taken_back
 from .snapshots import CONTAINERS, Snapshot, WeightWatch, self_updating, worth_copying
 from .unsaved import Unsaved
 from ..store.state import from_checkpoint, to_checkpoint
+from ..store.withholding import with_live_secrets
 from ..torch_internals import buffer_table, is_persistent, parameter_table, uncompiled
 
 # %% ../../nbs/loop/inventory.ipynb #b5984888
@@ -170,9 +171,10 @@ def _load_weights(module: nn.Module, weights: Mapping[str, Any], strict: bool = 
             ):
                 device = next((one.device for one in module.parameters()), saved.device)
                 buffer_table(inner)[name] = torch.empty_like(saved, device=device)
-    if strict and (odd := module.state_dict().keys() ^ weights.keys()):
+    live = module.state_dict()
+    if strict and (odd := live.keys() ^ weights.keys()):
         raise TrainlabError(f"Training changed the model's parts, and it now differs in {format_names(sorted(odd))}.")
-    module.load_state_dict(from_checkpoint(weights), strict=strict)
+    module.load_state_dict(from_checkpoint(with_live_secrets(weights, live)), strict=strict)
 
 
 _THOROUGH_STEPS = frozenset([1, 2, *(8**power for power in range(1, 12))])
@@ -427,7 +429,8 @@ class Inventory:
                 self.groups[name].load_loose(own)
         for name, stepper in self._whole.steppers.items():
             if name in state.get("steppers", {}):
-                stepper.load_state_dict(from_checkpoint(state["steppers"][name]))
+                own = with_live_secrets(state["steppers"][name], stepper.state_dict())
+                stepper.load_state_dict(from_checkpoint(own))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go back to what `state_dict` gave. An optimizer that it lacks stays as it is."""
@@ -435,7 +438,8 @@ class Inventory:
         self.data_changes.load_state_dict(state.get("datasets", []))
         for name, groups in self.groups.items():
             if name in state["optimizers"]:
-                groups.load_state_dict(state.get("groups", {}).get(name), state["optimizers"][name])
+                own = with_live_secrets(state["optimizers"][name], groups.optimizer.state_dict())
+                groups.load_state_dict(state.get("groups", {}).get(name), own)
         self._look_again()
 
     @contextmanager

@@ -33,6 +33,7 @@ from ..store.history import Position
 from ..store.pruning import Facts
 from ..store.sample_scores import Remark, write_remarks
 from ..store.state import from_checkpoint, to_checkpoint
+from ..store.withholding import with_live_secrets
 from ..store.writer import RunWriter
 
 # %% ../../nbs/loop/plugins.ipynb #33e52a7c
@@ -435,8 +436,9 @@ class TrainState:
         """
         for name, plugin in self.plugins.items():
             if name in state["plugins"]:
-                own = from_checkpoint(state["plugins"][name])
-                plugin.load_state_dict(placed(own, self.device, plugin.state_dict()) if name in self._users else own)
+                live = plugin.state_dict()
+                own = from_checkpoint(with_live_secrets(state["plugins"][name], live, nearby=vars(plugin)))
+                plugin.load_state_dict(placed(own, self.device, live) if name in self._users else own)
         for name in _SAVED:
             setattr(self, name, from_checkpoint(state[name]))
         for name, empty in _SAVED_SINCE_FORMAT_2.items():
@@ -453,7 +455,7 @@ class TrainState:
         self.inventory.open()
         self.inventory.load_state_dict(state)
         self.load_progress(state)
-        self.carries = placed(batch_from(from_checkpoint(state["carries"])), self.device)
+        self.carries = placed(batch_from(from_checkpoint(with_live_secrets(state["carries"], {}))), self.device)
         if self.source:
             self.source.load_state_dict(from_checkpoint(state.get("data", {})))
 

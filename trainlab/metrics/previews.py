@@ -15,7 +15,6 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
-import soundfile
 import torch
 
 from ..audio.io import wav_bytes
@@ -43,7 +42,10 @@ def as_clip(value: Any) -> np.ndarray | None:
 def _encode(clip: np.ndarray, sample_rate: int) -> bytes:
     if (np.abs(clip) <= 1).all():
         return wav_bytes(clip, sample_rate)
-    soundfile.write(file := io.BytesIO(), clip.T, sample_rate, "FLOAT", format="WAV")
+    # libsndfile would stamp the file with the time, and the same input would then be stored anew at every step.
+    from scipy.io import wavfile
+
+    wavfile.write(file := io.BytesIO(), sample_rate, np.asarray(clip, np.float32).T)
     return file.getvalue()
 
 

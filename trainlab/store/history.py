@@ -6,18 +6,22 @@
 __all__ = ['INCOMPLETE', 'Parents', 'Position', 'Lineage', 'sqlite_address', 'History']
 
 # %% ../../nbs/store/history.ipynb #794d64d7
+import json
 import math
 import os
 import sqlite3
-from collections.abc import Iterator, Mapping, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from contextvars import ContextVar
+from operator import itemgetter
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from ..errors import TrainlabError
 from ..files import writing
+from .secrets import scrubbed, scrubbed_data
 
 # %% ../../nbs/store/history.ipynb #a817606b
 _TABLES = {
@@ -80,6 +84,60 @@ class Lineage(NamedTuple):
         parts = (f"branch = {b}" + ("" if end == math.inf else f" AND step <= {end}") for b, end in self.ends.items())
         return f"({' OR '.join(parts)})"
 
+# %% ../../nbs/store/history.ipynb #fa1dcccd
+def _scrubbed_json(text: str) -> str:
+    clean = scrubbed_data(data := json.loads(text))
+    return text if clean is data else json.dumps(clean)
+
+
+def _scrubbed_names(packed: bytes) -> bytes:
+    clean = _scrubbed_json(text := zlib.decompress(packed).decode())
+    return packed if clean is text else zlib.compress(clean.encode(), 1)
+
+
+_SCRUBBERS: dict[str, Callable[[Any], Any] | None] = {
+    "detail TEXT": _scrubbed_json,
+    "about TEXT": _scrubbed_json,
+    "samples TEXT": _scrubbed_json,
+    "names BLOB": _scrubbed_names,
+    "file TEXT": None,  # It must go on naming its file.
+    "value TEXT": None,  # It holds a matrix.
+}
+
+
+def _scrubbers(table: str) -> Iterator[tuple[int, str, Callable[[Any], Any]]]:
+    """The place and the name of each column of a table that could hold a secret, and the function that removes it."""
+    columns = _UNSTAMPED.get(table) or f"branch INT, step INT, {_TABLES[table]}"
+    for place, column in enumerate(columns.split(", ")):
+        if scrub := _SCRUBBERS.get(column, scrubbed if " TEXT" in column else None):
+            yield place, column.split()[0], scrub
+
+
+def _changed_by(scrub: Callable[[Any], Any], cells: Iterable[Any]) -> dict[Any, Any]:
+    return {cell: clean for cell in {*cells} if isinstance(cell, str | bytes) and (clean := scrub(cell)) != cell}
+
+
+def _scrubbed_rows(table: str, rows: Sequence[tuple[Any, ...]]) -> Sequence[tuple[Any, ...]]:
+    for place, _, scrub in _scrubbers(table):
+        if changed := _changed_by(scrub, map(itemgetter(place), rows)):
+            rows = [(*row[:place], changed.get(row[place], row[place]), *row[place + 1 :]) for row in rows]
+    return rows
+
+
+def _scrub_all(connection: sqlite3.Connection) -> None:
+    """Scrub the rows that an earlier release wrote."""
+    tables, changes = connection.execute("SELECT name FROM sqlite_master").fetchall(), connection.total_changes
+    for table in (name for (name,) in tables if name in _TABLES | _UNSTAMPED):
+        for _, column, scrub in _scrubbers(table):
+            cells = (cell for (cell,) in connection.execute(f"SELECT DISTINCT {column} FROM {table}"))
+            if changed := _changed_by(scrub, cells):
+                connection.create_function("cleaned", 1, changed.get)
+                new = f"cleaned({column})"
+                connection.execute(f"UPDATE OR REPLACE {table} SET {column} = {new} WHERE {new} NOTNULL")
+    connection.commit()
+    if connection.total_changes > changes:
+        connection.execute("VACUUM")  # The old text would stay in the file's free pages.
+
 # %% ../../nbs/store/history.ipynb #60415aad
 _held: ContextVar[tuple[Path, sqlite3.Connection] | None] = ContextVar("held", default=None)
 
@@ -120,6 +178,7 @@ class History:
         self, rows: Mapping[str, Sequence[tuple[Any, ...]]], position: Position, *, rewind: bool = False
     ) -> None:
         """Add `rows` to their tables in one transaction. With `rewind`, first discard all that follows `position`."""
+        rows = {table: _scrubbed_rows(table, added) for table, added in rows.items()}
         with writing(self.path, sqlite3.DatabaseError), self._connection("rw") as connection:
             if rewind:
                 for table in _TABLES:
@@ -160,13 +219,14 @@ class History:
             ) from None
 
     def copy_to(self, path: Path) -> None:
-        """Write a whole copy to `path`, even while the run is being trained."""
+        """Write a whole copy without secrets to `path`, even while the run is being trained."""
         with (
             writing(path, sqlite3.DatabaseError),
             self._connection("rw") as source,
             closing(sqlite3.connect(path)) as copy,
         ):
             source.backup(copy)
+            _scrub_all(copy)
 
     def keep_only(self, line: Lineage) -> None:
         """Discard all that is not on `line`."""

@@ -22,6 +22,7 @@ from ..files import write_atomic
 from .folder import RunFolder
 from .history import History, Lineage
 from .samples import sample_table
+from .secrets import scrubbed, scrubbed_data
 from .writer import Rows
 
 # %% ../../nbs/store/sample_scores.ipynb #a6ebcc9d
@@ -78,7 +79,8 @@ class Remark(NamedTuple):
 
 def write_remarks(folder: RunFolder, topic: str, remarks: Iterable[Remark]) -> None:
     """Store `remarks` in place of the earlier ones on the same `topic`."""
-    write_atomic(folder.path / "remarks" / f"{quote(topic, safe='')}.json", json.dumps(list(remarks)).encode())
+    file = folder.path / "remarks" / f"{quote(scrubbed(topic), safe='')}.json"
+    write_atomic(file, json.dumps(scrubbed_data(list(remarks))).encode())
 
 
 def read_remarks(folder: RunFolder) -> list[Remark]:

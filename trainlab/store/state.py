@@ -14,9 +14,9 @@ import numpy as np
 import torch
 
 from ..errors import TrainlabError
+from .secrets import TAG
 
 # %% ../../nbs/store/state.ipynb #de03ce95
-_TAG = "__trainlab__"
 SIDE = "trainlab_side"  # the attribute in which a copy says whether its original lay on the "device" or the "host"
 _PLAIN = (bool, int, float, complex, str, bytes, bytearray, type(None), torch.dtype, torch.device, torch.Size)
 
@@ -34,9 +34,9 @@ def to_checkpoint(state: Any, where: str = "state", _copies: dict[Any, torch.Ten
             copies[same] = _with_side(state.detach().to("cpu", copy=True), state)
         return copies[same]
     if isinstance(state, np.ndarray | np.generic) and state.dtype.kind in "biufcU":
-        return {_TAG: "numpy", "type": state.dtype.str, "shape": state.shape, "bytes": bytearray(state.tobytes())}
+        return {TAG: "numpy", "type": state.dtype.str, "shape": state.shape, "bytes": bytearray(state.tobytes())}
     if isinstance(state, deque):
-        return {_TAG: "deque", "items": to_checkpoint(list(state), where, copies), "maxlen": state.maxlen}
+        return {TAG: "deque", "items": to_checkpoint(list(state), where, copies), "maxlen": state.maxlen}
     if isinstance(state, Mapping):
         kind: Any = type(state) if type(state) in (OrderedDict, Counter) else dict
         keys = [key.item() if isinstance(key, np.generic) else to_checkpoint(key, where) for key in state]
@@ -55,9 +55,9 @@ def from_checkpoint(state: Any) -> Any:
     """What `to_checkpoint` was given. Tensors are copied again, because `load_state_dict` may keep them."""
     if isinstance(state, torch.Tensor):
         return _with_side(state.clone(), state)
-    if isinstance(state, dict) and state.get(_TAG) == "numpy":
+    if isinstance(state, dict) and state.get(TAG) == "numpy":
         return np.frombuffer(state["bytes"], state["type"]).reshape(state["shape"]).copy()[()]
-    if isinstance(state, dict) and state.get(_TAG) == "deque":
+    if isinstance(state, dict) and state.get(TAG) == "deque":
         return deque(from_checkpoint(state["items"]), state["maxlen"])
     if isinstance(state, dict):
         return _with_attributes(type(state)({key: from_checkpoint(value) for key, value in state.items()}), state)

@@ -27,6 +27,7 @@ from .pruning import Facts, read_facts, to_keep
 from .samples import Pending, packed, packed_places
 from .secrets import scrubbed
 from .votes import PendingVotes, packed_votes
+from .withholding import withheld
 
 # %% ../../nbs/store/writer.ipynb #55c7fbcb
 class _Jobs:
@@ -95,6 +96,24 @@ def _safe(name: str) -> str:
 
 def _text(name: str) -> str:
     return name.encode(errors="backslashreplace").decode()  # a file's name need not be valid Unicode
+
+# %% ../../nbs/store/writer.ipynb #77d109d5
+def _content_of(medium: Media) -> bytes:
+    content = medium.encode()
+    if medium.kind != "text":
+        return content
+    return scrubbed(content.decode(errors="surrogateescape")).encode(errors="surrogateescape")
+
+
+def _holds(path: Path, content: bytes) -> bool:
+    return path.is_file() and path.read_bytes() == content
+
+
+def _shared_file(root: Path, stem: str, suffix: str, content: bytes) -> str:
+    """The file for `content` that steps can share. It holds nothing else."""
+    first, later = f"{stem}{suffix}", f"{stem}-{hashlib.sha256(content).hexdigest()[:16]}{suffix}"
+    is_taken = (root / first).exists() and not _holds(root / first, content)
+    return later if is_taken or (root / later).exists() else first
 
 # %% ../../nbs/store/writer.ipynb #41fea6ce
 class Rows:
@@ -215,17 +234,19 @@ class RunWriter(Rows):
         self._jobs.add(lambda: self._hold(then.take(), then.position))
 
     def preview(self, item: str, media: Mapping[str, Media], fixed: Collection[str] = ()) -> None:
-        """Write an item's media by role. Those in `fixed`, such as the input, have one file for all steps."""
+        """Write an item's media by role. Those in `fixed`, such as the input, share a file until they change."""
         stamp = Path(Checkpoint(*self.position[:2]).name).stem
 
         def write(then: Rows) -> None:
             with writing(self.folder.path):
                 (self.folder.path / "previews").mkdir(exist_ok=True)
             for role, medium in media.items():
-                file = f"previews/{_safe(item)}/{_safe(role)}{'' if role in fixed else '-' + stamp}{medium.suffix}"
-                content, path = medium.encode(), self.folder.path / file
-                if not (path.exists() and path.read_bytes() == content):
-                    write_atomic(path, content)
+                stem, content = f"previews/{_safe(scrubbed(item))}/{_safe(scrubbed(role))}", _content_of(medium)
+                file = f"{stem}-{stamp}{medium.suffix}"
+                if role in fixed:
+                    file = _shared_file(self.folder.path, stem, medium.suffix, content)
+                if not _holds(self.folder.path / file, content):
+                    write_atomic(self.folder.path / file, content)
                 then.add("previews", item, role, medium.kind, file, strict_json(dict(medium.about())))
 
         self.later(write)
@@ -273,6 +294,7 @@ class RunWriter(Rows):
             self._jobs.add(lambda: self._prune(keep, pinned))
 
     def _publish(self, at: Checkpoint, state: Mapping[str, Any]) -> None:
+        state = withheld(state)
         write_checkpoint(self.folder.file(at), state)
         self._facts[at] = Facts.of(state)
 
