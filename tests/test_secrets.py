@@ -81,8 +81,11 @@ class Remote(torch.utils.data.Dataset):
 class Turns(tl.Plugin):
     def __init__(self, data):
         self._data = data
+        self.page, self.led = f"{data.urls[0]}&page=", {}
 
     def on_epoch(self, training):
+        self.page += "1"
+        self.led[self._data.urls[0]] = training.epoch
         self._data.urls = self._data.urls[3:] + self._data.urls[:3]
 
 
@@ -98,9 +101,9 @@ class Job:
         self.model, self.data, self.optimizer = model, data, optimizer
 
     def all_it_holds(self):
-        notifier, uploader, _ = self.plugins
+        notifier, uploader, turns = self.plugins
         of_model = [self.model.weight.tolist(), self.model.bias.tolist(), self.model.hub, self.model.login]
-        of_plugins = [notifier.token, notifier.client, notifier.calls, uploader.state_dict()]
+        of_plugins = [notifier.token, notifier.client, notifier.calls, uploader.state_dict(), turns.page, turns.led]
         return [*of_model, *of_plugins, self.data.urls, self.optimizer.param_groups[0]["api_key"]]
 
 
@@ -182,3 +185,21 @@ def test_names_events_previews_incidents_and_reviews_are_scrubbed(tmp_path):
     run.review.exclude(data[5]["name"])
     run.review.export()
     assert len(run.previews()) and files_with("Old1Old1", run.path) == []
+
+
+class Unreachable(torch.utils.data.Dataset):
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        if index == 7:
+            raise ValueError(f"404 for https://me:{OLD[3:]}@store.example/7.wav")
+        return torch.ones(4), torch.ones(1)
+
+
+def test_the_password_in_a_load_error_reaches_no_report(tmp_path):
+    model = nn.Linear(4, 1)
+    options = {"train": Unreachable(), "valid": Unreachable(), "run_dir": tmp_path / "run", "progress": False}
+    run = tl.Trainer(model, nn.MSELoss(), torch.optim.SGD(model.parameters(), 0.1), **options).fit(3)
+    report = tl.write_report(run, run.path / "report.html")
+    assert "store.example/7.wav" in report.read_text() and files_with("Old1Old1", run.path) == []

@@ -395,6 +395,10 @@ class Inventory:
             "steppers": {name: one.state_dict() for name, one in self._whole.steppers.items()},
         }
 
+    def held_by_datasets(self) -> list[Any]:
+        """The datasets, and the attributes of those that have any."""
+        return [*self._datasets.values(), *map(vars, self.data_changes.holders.values())]
+
     def copies_on_host(self, saved: Mapping[str, Any]) -> dict[int, Tensor]:
         """By the id of each tensor: its value in a checkpoint, or else its first one. The device is not read."""
         copies = self.changes.first_tensors()

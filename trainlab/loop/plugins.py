@@ -436,8 +436,12 @@ class TrainState:
         """
         for name, plugin in self.plugins.items():
             if name in state["plugins"]:
-                live = plugin.state_dict()
-                own = from_checkpoint(with_live_secrets(state["plugins"][name], live, nearby=vars(plugin)))
+                saved, live = state["plugins"][name], plugin.state_dict()
+                whole = live
+                if not _overrides(plugin, "state_dict"):  # That leaves out the attributes that have not changed yet.
+                    whole = {key: value for key, value in vars(plugin).items() if key in saved or key in live}
+                nearby = [self.inventory.held_by_datasets(), vars(plugin)]
+                own = from_checkpoint(with_live_secrets(saved, whole, nearby=nearby))
                 plugin.load_state_dict(placed(own, self.device, live) if name in self._users else own)
         for name in _SAVED:
             setattr(self, name, from_checkpoint(state[name]))

@@ -27,9 +27,11 @@ _SERVICES = (
     "slack|smtp|ssh|storage|stripe|subscription|telegram|user|wandb"
 )
 _OF_DATA = (
-    "all|audio|backward|band|blank|bos|cache|class|cls|column|continuation|data|delimiter|end|eos|feature|file|first|"
-    "forward|group|high|id|image|input|label|lang|language|loss|low|mask|metric|multi|next|object|output|pad|page|"
-    "primary|public|sample|second|sep|single|sort|sos|source|special|start|stop|target|text|two|unk"
+    "all|audio|backward|band|best|blank|bos|cache|class|clip|cls|column|config|continuation|current|data|dataset|"
+    "delimiter|end|eos|feature|file|first|forward|group|high|id|image|input|instance|label|lang|language|last|"
+    "loss|low|mask|metric|multi|new|next|noise|object|output|pad|page|placeholder|previous|primary|prompt|public|"
+    "record|run|sample|second|sep|silence|single|sort|sos|source|space|speaker|special|split|start|stop|target|"
+    "task|text|trigger|two|unk"
 )
 _DESCRIPTIONS = "dir|env|field|file|header|len|length|method|mode|name|path|policy|prompt|size|sock|type|var"
 _RULES = [
@@ -50,7 +52,9 @@ def suspicion_of(name: str) -> Suspicion:
     group, _, last = name.rpartition(".")
     if last in ("key", "token", "pass"):  # as in wandb.key
         last = f"{group}_{last}"
-    words = "_".join(re.findall("[a-z0-9]+", re.sub("(?<=[a-z])(?=[A-Z])", "_", last).lower()))
+    words = "_".join(
+        re.findall("[a-z0-9]+", re.sub("(?<=[a-z])(?=[A-Z])|(?<=[A-Z]{2})(?=[A-Z][a-z])", "_", last).lower())
+    )
     return next((level for level, rule in _RULES if re.search(rule, words)), Suspicion.NONE)
 
 # %% ../../nbs/store/secret_names.ipynb #7573cfe5
@@ -70,7 +74,7 @@ def looks_random(text: str, hex_counts: bool = False) -> bool:
 
 def reads_as_words(text: str) -> bool:
     """Whether `text` is a word, a piece of one, a number or a phrase."""
-    if len(text) < 6 or re.fullmatch(r"[\d.,+-]+", text):
+    if len(text) < 6 or re.fullmatch(r"[\d.,+-]+|[A-Z]{1,12}(_[A-Z]{1,12})+|[a-z]{1,12}[_-]\d{1,6}", text):
         return True
     if re.search(r"\s", text):
         return not re.search(r"\w=\w|[A-Za-z0-9]{24}", text)
@@ -79,8 +83,8 @@ def reads_as_words(text: str) -> bool:
 
 
 def is_secret_value(text: str, level: Suspicion, hex_counts: bool = False) -> bool:
-    """Whether `text` is a secret under a name of some `level`. A special token such as `<s>` or `[PAD]` never is."""
-    if not (level and text) or re.fullmatch(r"<[\w|/: -]{0,30}>|\[[A-Z_]+\]", text):
+    """Whether `text` is a secret under a name of some `level`. Bits, and tokens such as `<s>`, never are."""
+    if not (level and text) or re.fullmatch(r"<[\w|/: -]{0,30}>|\[[A-Z_]+\]|[01]+", text):
         return False
     if level is Suspicion.IF_RANDOM:
         return looks_random(text, hex_counts)

@@ -10,6 +10,7 @@ import base64
 import os
 import re
 from collections.abc import Iterator
+from urllib.parse import quote
 
 from trainlab.store.secret_names import (
     Suspicion,
@@ -48,13 +49,18 @@ def _providers_keys(text: str) -> Iterator[Span]:
 # %% ../../nbs/store/secret_text.ipynb #e2fcd88e
 _REST = r"""[^\s'"<>\\)\]},]*[^\s'"<>\\)\]},.:;]"""
 _SHAPES = [
-    ("@", r"""://([^\s/:@'"]*+:(?!\d+[/?#,'")\s])(?:[^\s/"]+|[^\s@"]{1,100}))@"""),
+    ("@", r"""://([^\s/:?'"]*+:(?!\d+[/?#,'")\s])(?:[^\s/"]+|[^\s@"]{1,100}))@"""),
     ("@", r"://([\w-]{20,})@(?![\w-]+\.(?:dfs|blob)\.)"),
     ("@", r"""(?<![\w:/.-])[\w.-]++:([^\s:@/'"]++)@(?:tcp\(|[A-Za-z][\w.-]*+:\d)"""),
     ("hook", rf"(?:hooks\.slack\.com/\w+|/api/webhooks|office\.com/webhook\w{{0,2}}|hooks\.zapier\.com)/({_REST})"),
     ("hook", r"/(?:web)?hooks?/((?=[a-z-]{0,40}[A-Z\d])[\w-]{20,}+)(?![./]\w)"),
     ("/services/T", r"/services/(T[A-Z0-9]+/B[A-Z0-9]+/\w+)"),
     ("/with/key/", r"/with/key/([\w-]+)"),
+    (
+        "%3D",
+        r"(?i)(?:%3F|%26)(?:sig|token|[\w-]{0,20}(?:signature|[_-]token|api_?key|password))%3D((?:(?!%26)[\w%.~-])+)",
+    ),
+    ("assword ", r"""[Pp]assword ['"]?((?=[a-z]{0,30}\d|[A-Z]?[a-z]{1,30}[A-Z])[\w!@#$%^&*+-]{8,}+)(?![./]\w)"""),
     ("hc-ping.com/", r"hc-ping\.com/([\w-]+)"),
     (":", r"(?:/bot|(?<![\w:])(?=\d{8,12}:AA))(\d{6,12}:[\w-]{30,})"),
     ("ookie: ", r"""Cookie: ([\w.-]++=[^\n'"\\]+)"""),
@@ -89,7 +95,9 @@ def _shapes(text: str) -> Iterator[Span]:
             yield match.span("token")
 
 # %% ../../nbs/store/secret_text.ipynb #566636b8
-_PARAMETER = re.compile(r"""(?:[?&]|&amp;)(?P<name>[\w.-]++)=(?P<value>[^\s&'"<>#?\\]*[^\s&'"<>#?\\.,:;)\]}])?""")
+_PARAMETER = re.compile(
+    r"""(?:[?&]|&amp;|^(?=sig=\S{24}))(?P<name>[\w.-]++)=(?P<value>[^\s&'"<>#?\\]*[^\s&'"<>#?\\.,:;)\]}])?"""
+)
 _SIGNATURE = re.compile("sig|(x-(amz|goog|oss)-)?signature|hmac|__token__", re.IGNORECASE)
 _OF_SIGNING = re.compile(
     "x-(amz|goog|oss)-(credential|date|expires)|expires|exp|policy|key-pair-id|googleaccessid|s[et]|sk[et]|sk[ot]id",
@@ -105,7 +113,8 @@ def _parameters(text: str) -> Iterator[Span]:
         if not value or value.startswith("{"):
             continue
         signs = is_signed and (_SIGNATURE.fullmatch(name) or _OF_SIGNING.fullmatch(name))
-        if signs or suspicion_of(name) >= Suspicion.UNLESS_WORDS or is_secret_setting(name, value):
+        is_azures_code = name == "code" and len(value) >= 32 and looks_random(value.replace("%", ""))
+        if signs or is_azures_code or suspicion_of(name) >= Suspicion.UNLESS_WORDS or is_secret_setting(name, value):
             yield match.span("value")
 
 
@@ -132,7 +141,7 @@ def _is_secret_unquoted(name: str, value: str, is_tight: bool, following: str) -
     if suspicion_of(name) is not Suspicion.CERTAIN:
         is_long = len(value) >= 12 and not _VARIABLE.fullmatch(value) and not _FILE_SUFFIX.search(value[-6:])
         return is_long and is_secret_setting(name, value)
-    is_name = len(value) < 24 and _VARIABLE.fullmatch(value) and not value[-1].isdigit()
+    is_name = (len(value) < 24 or "_" in value) and _VARIABLE.fullmatch(value) and not value[-1].isdigit()
     if is_tight:
         return not (is_name and following in (",", ")"))
     return not is_name and is_secret_value(value, Suspicion.UNLESS_WORDS)
@@ -170,7 +179,8 @@ class _Environment:
         variables = getattr(os.environ, "_data", os.environ)
         if variables != self._known[0]:
             now = dict(variables)
-            self._known = now, [value.strip() for name, value in os.environ.copy().items() if _counts(name, value)]
+            values = {value.strip() for name, value in os.environ.copy().items() if _counts(name, value)}
+            self._known = now, [*values | {quote(os.fsencode(value), safe="") for value in values}]
         return self._known[1]
 
 
@@ -183,7 +193,9 @@ def _counts(name: str, value: str) -> bool:
 _environment = _Environment()
 
 # %% ../../nbs/store/secret_text.ipynb #eff99fa1
-_SIGNS = re.compile(r"[:= ]|hook|/services/T|/with/key/|hc-ping")
+_SIGNS = re.compile(
+    r"""=|@|:(?!//|\d{1,9}$)|--|\(['"]|earer |EARER |asic |assword |%3D|curl |hook|/services/T|/with/key/|hc-ping"""
+)
 _PLACEHOLDER = re.compile(r"<redacted(:\d+)?>")
 
 

@@ -8,15 +8,14 @@ __all__ = ['withheld', 'with_live_secrets']
 # %% ../../nbs/store/withholding.ipynb #7e1e763c
 import functools
 import re
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from .secret_names import Suspicion, suspicion_of
 from trainlab.store.secrets import (
-    REDACTED,
     TAG,
     array_like,
     levels_in,
@@ -29,7 +28,7 @@ from trainlab.store.secrets import (
 
 # %% ../../nbs/store/withholding.ipynb #d38a03a1
 _MARK = re.compile(r"<redacted:\d+>")
-_LOADED = ("plugins", "model", "weights", "loss", "optimizers", "steppers", "carries")
+_LOADED = ("model", "weights", "loss", "carries")
 
 
 class _Marks(dict[str, str]):
@@ -48,12 +47,14 @@ def withheld(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _withheld(state: Mapping[str, Any], mark: Callable[[str], str]) -> dict[str, Any]:
-    found = {}
+    found: dict[str, Any] = {}
     for part, value in state.items():
         if part in ("attributes", "datasets"):
             found[part] = [_entry_withheld(entry, mark) for entry in value]
+        elif part in ("plugins", "optimizers", "steppers"):  # Not all that a plugin called Webhook holds is secret.
+            found[part] = {name: without_secrets(own, mark) for name, own in value.items()}
         elif part == "rest":
-            found[part] = _withheld(value, mark)  # type: ignore[assignment]
+            found[part] = _withheld(value, mark)
         else:
             found[part] = without_secrets(value, mark) if part in _LOADED else scrubbed_data(value)
     return found
@@ -99,8 +100,18 @@ def _listed(live: Any) -> Any:
     return live.ravel().tolist() if isinstance(live, np.ndarray) and live.dtype.kind == "U" else live
 
 
-def _holds_secret(live: Any, level: Suspicion = Suspicion.NONE) -> bool:
-    return without_secrets(live, lambda secret: REDACTED, level) is not live
+class _Partners:
+    """Pairs the marked keys of a dict, or members of a set, with the `live` ones that differ only in their secrets."""
+
+    def __init__(self, live: Iterable[Any], level: Suspicion = Suspicion.NONE) -> None:
+        self._waiting = defaultdict[str, deque[Any]](deque)
+        for one in live:
+            if (bare := without_secrets(one, lambda secret: "", level)) is not one:
+                self._waiting[repr(bare)].append(one)
+
+    def of(self, saved: Any) -> Any:
+        waiting = self._waiting[_MARK.sub("", repr(saved))]
+        return waiting.popleft() if waiting else _NOTHING
 
 
 def _is_only_secrets(saved: Any) -> bool:
@@ -118,9 +129,16 @@ class _Restoring:
         self.known = in_clear  # for each mark, the secret that has taken its place somewhere
 
     @functools.cached_property
+    def _splits(self) -> list[tuple[tuple[str, ...], list[str]]]:
+        return [split for text in _texts_in(self.nearby) if (split := _split(text, Suspicion.NONE))[1]]
+
+    @functools.cached_property
     def _by_outline(self) -> dict[tuple[str, ...], list[str]]:
-        found = dict(_split(text, Suspicion.NONE) for text in _texts_in(self.nearby))
-        return {outline: secrets for outline, secrets in found.items() if secrets and any(outline)}
+        return {outline: secrets for outline, secrets in self._splits if any(outline)}
+
+    @functools.cached_property
+    def _tokens(self) -> list[str]:
+        return list({secrets[0] for outline, secrets in self._splits if not any(outline)})
 
     def value(self, saved: Any, live: Any, level: Suspicion) -> Any:
         if isinstance(saved, str | bytes | bytearray):
@@ -150,7 +168,7 @@ class _Restoring:
         own_outline, own = _split(live_text or "", level)
         secrets = own if own_outline == outline else self._by_outline.get(outline)
         if secrets is None and own:
-            # A secret is never moved into an address of another host.
+            # The live text is of another kind, or for another host, so it stays whole.
             if len(own) != len(marks) or not any(own_outline) or _hosts(own_outline) != _hosts(outline):
                 return live
             secrets = own
@@ -167,25 +185,24 @@ class _Restoring:
             return saved
         others = list(live) if isinstance(live, _SEQUENCES) else []
         if isinstance(saved, set):
-            others = [one for one in others if _holds_secret(one, level)]
-        rest, filled = iter(others), []
-        for one, own_level in zip(saved, levels_in(saved, level), strict=True):
-            is_plain = isinstance(saved, set) and not _MARK.search(repr(one))
-            filled.append(one if is_plain else self.value(one, next(rest, _NOTHING), own_level))
+            if not (marked := [one for one in saved if _MARK.search(repr(one))]):
+                return saved
+            partners = _Partners(others, level)
+            members = {self.value(one, partners.of(one), level) for one in marked}
+            return (saved | members) - {*marked, _NOTHING}
+        others += [_NOTHING] * (len(saved) - len(others))
+        filled = list(map(self.value, saved, others, levels_in(saved, level)))
         if all(after is before for after, before in zip(filled, saved, strict=True)):
             return saved
-        if isinstance(saved, set):
-            return {one for one in filled if one is not _NOTHING}
         return rebuilt(saved, (None if one is _NOTHING else one for one in filled))
 
     def _entries(self, saved: dict[Any, Any], live: Any, level: Suspicion) -> Any:
         others = live if isinstance(live, Mapping) else {}
         unsaved = [key for key in others if key not in saved]
-        secret_keys = (key for key in unsaved if _holds_secret(key))
-        filled = {}
+        partners, filled = _Partners(unsaved), {}
         for (key, one), own_level in zip(saved.items(), levels_in(saved, level), strict=True):
             if not isinstance(key, int) and _MARK.search(repr(key)):
-                key = self._key(key, secret_keys)
+                key = self._key(key, partners.of(key))
             if key is not _NOTHING:
                 own = self.value(one, others.get(key, _NOTHING), own_level)
                 if own is not _NOTHING or others is not live:
@@ -198,10 +215,10 @@ class _Restoring:
         is_same = len(filled) == len(saved) and all(filled.get(key, _NOTHING) is one for key, one in saved.items())
         return saved if is_same else rebuilt(saved, filled.items())
 
-    def _key(self, saved: Any, live_keys: Iterator[Any]) -> Any:
-        """A key that is only a secret is paired with the next such live key. Any other goes by its outline."""
-        is_bare = not isinstance(saved, str) or _is_only_secrets(saved)
-        return self.value(saved, next(live_keys, _NOTHING) if is_bare else _NOTHING, Suspicion.NONE)
+    def _key(self, saved: Any, partner: Any) -> Any:
+        """A key with its secret. A table that training fills has no live key yet, but its owner may have one token."""
+        key = self.value(saved, partner, Suspicion.NONE)
+        return self._tokens[0] if key is _NOTHING and isinstance(saved, str) and len(self._tokens) == 1 else key
 
 
 def with_live_secrets(saved: Any, live: Any, name: str = "", nearby: Any = (), missing: Any = None) -> Any:
