@@ -73,6 +73,8 @@ test: lint test-notebooks test-processes
 
 # These tests compare with results on the CPU, so a GPU must not be chosen for them.
 quick test test-notebooks test-processes coverage compare outputs: export CUDA_VISIBLE_DEVICES :=
+# The key that signs their runs stays out of the user's home.
+quick test test-notebooks coverage compare outputs bench: export XDG_DATA_HOME := $(CURDIR)/.venv/data
 
 lint: $(READY)
 	$(BIN)/ruff check nbs trainlab tests tools

@@ -155,12 +155,11 @@ def test_frozen_weights_are_stored_once_and_the_run_stands_alone(tmp_path, base,
         whole.weights()
 
 
-def test_a_changed_base_is_named_and_the_run_keeps_its_own(tmp_path, base):
-    whole = lora(base, tmp_path / "whole").fit(steps=4)
+def test_a_changed_base_is_refused(tmp_path, base):
     lora(base, tmp_path / "run").fit(steps=2)
     gpt(vocab_size=20_000, resid_pdrop=0.1)[0].save_pretrained(base)
-    with pytest.warns(tl.TrainlabWarning, match="frozen weights differ from the run's, in base_model.*wte"):
-        assert_same_run(lora(base, tmp_path / "run").fit(steps=4).path, whole.path)
+    with pytest.raises(tl.TrainlabError, match="a different frozen base, in base_model.*wte"):
+        lora(base, tmp_path / "run").fit(steps=4)
 
 
 def test_frozen_weights_that_a_plugin_changes_are_saved_and_pruned(tmp_path, base):

@@ -12,6 +12,7 @@ import math
 import os
 import shutil
 import uuid
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -55,17 +56,22 @@ patiently = tenacity.retry(
 
 
 @contextmanager
-def _replacing(path: Path, partial: Path) -> Iterator[IO[bytes]]:
-    """A block with the open file `partial`, which then takes the place of `path`, or is deleted after an error."""
+def _replacing(path: Path, overwrite: bool = True) -> Iterator[IO[bytes]]:
+    """A block with a hidden file of its own, which then takes the place of `path`, or is deleted after an error."""
+    partial = path.with_name(f".{uuid.uuid4().hex[:12]}{PARTIAL}")
     try:
-        partial.unlink(missing_ok=True)  # What a kill left, or a link that must not be written through.
         with partial.open("xb") as file:
             yield file
+        if not overwrite:
+            try:
+                return os.link(partial, path)  # Unlike a rename, this fails if the name is taken.
+            except OSError:  # Or the file system has no links.
+                if os.path.lexists(path):
+                    raise TrainlabError(f"{path} was written by another call meanwhile. Choose another name.") from None
         patiently(partial.replace)(path)
-    except BaseException:
+    finally:
         with suppress(OSError):
             partial.unlink()
-        raise
 
 
 def write_atomic(path: Path, content: bytes | Callable[[IO[bytes]], object]) -> None:
@@ -77,7 +83,7 @@ def write_atomic(path: Path, content: bytes | Callable[[IO[bytes]], object]) -> 
     """
     with writing(path):
         path.parent.mkdir(exist_ok=True)
-        with _replacing(path, path.with_name(f".{path.name}{PARTIAL}")) as file:
+        with _replacing(path) as file:
             if callable(content):
                 content(file)
             else:
@@ -103,10 +109,13 @@ def write_output(path: str | os.PathLike[str], content: bytes, overwrite: bool =
             return named
         target = Path(os.path.realpath(named))
         target.parent.mkdir(parents=True, exist_ok=True)
-        with _replacing(target, partial := target.with_name(f".{uuid.uuid4().hex[:8]}{PARTIAL}")) as file:
-            if target.exists():
-                shutil.copymode(target, partial)
+        with _replacing(target, overwrite) as file:
+            if is_replacing := target.exists():
+                shutil.copymode(target, file.name)
             file.write(content)
+            if is_replacing:  # Or a power cut could leave an empty file in place of the earlier one.
+                file.flush()
+                os.fsync(file.fileno())
     return named
 
 # %% ../nbs/files.ipynb #2246d259
@@ -114,15 +123,25 @@ class BeingBuilt(TrainlabError):
     """Another thread or process is building the same folder."""
 
 
+@tenacity.retry(  # A call that is just leaving may take the hidden folder away.
+    retry=tenacity.retry_if_exception_type((FileExistsError, FileNotFoundError)),
+    stop=tenacity.stop_after_attempt(50),
+    reraise=True,
+)
+def _lock_folder(hidden: Path, lock: filelock.BaseFileLock) -> None:
+    hidden.mkdir(parents=True, exist_ok=True)
+    lock.acquire(blocking=False)
+
+
 @contextmanager
 def staging(place: Path, within: Path) -> Iterator[Path]:
     """A block with an empty folder in which to build `place`. It is hidden `within` a folder of the same disk."""
-    hidden = within / f".{place.name}.trainlab-staging"
+    name = os.fsencode(place.name)
+    hidden = within / f".{place.name if len(name) < 200 else zlib.crc32(name)}.trainlab-staging"
     built, lock = hidden / place.name, filelock.FileLock(hidden / ".trainlab-staging-lock", thread_local=False)
     with writing(place):
-        hidden.mkdir(parents=True, exist_ok=True)
         try:
-            lock.acquire(blocking=False)
+            _lock_folder(hidden, lock)
         except filelock.Timeout:
             raise BeingBuilt(f"{place} is being written by another call. Choose another folder.") from None
     try:

@@ -21,7 +21,6 @@ from .errors import TrainlabError, TrainlabWarning, format_names, unknown_name
 from .hunt.incidents import Incident, incident_table, read_incident
 from .hunt.layer_findings import LayerFinding, layer_findings
 from .store import inbox, queries
-from .store.checkpoints import load_into
 from .store.folder import RunFolder, run_folders
 from .store.layers import read_layers
 from .store.links import file_within
@@ -186,13 +185,13 @@ class Run:
         """Where the run stands. "latest", "best" (all scores at the best step) and "baseline" map names to numbers."""
         about, history = self.folder.about(), self.folder.history
         position, line, keep = history.position(), history.lineage(), about.get("keep", {})
-        best = queries.best_step(history, line, keep.get("monitor"), keep.get("mode"))
+        best, scores = queries.best_scores(history, line, keep.get("monitor"), keep.get("mode"))
         return {
             "step": position.step,
             "epoch": position.epoch,
             "status": self.status,
             "latest": history.values(line),
-            "best": {} if best is None else history.values(line, best),
+            "best": scores,
             "baseline": about.get("baseline", {}),
             "best_step": best,
             "monitor": keep.get("monitor"),
@@ -219,7 +218,7 @@ class Run:
         return self
 
     def weights(self, checkpoint: str | int = "best", averaged: bool = True) -> dict[str, Any]:
-        """The model's `state_dict` at a checkpoint. If that file is damaged, it warns and takes the next in line.
+        """The model's `state_dict` at a checkpoint.
 
         Args:
             checkpoint: "best", "latest", or the step of a checkpoint.
@@ -229,7 +228,7 @@ class Run:
         return self.folder.weights(checkpoint, averaged)[1]
 
     def load_weights(self, model: "nn.Module", checkpoint: str | int = "best", averaged: bool = True) -> "nn.Module":
-        """Load only a checkpoint's weights into a model, and return the model.
+        """Load a checkpoint's weights into a model, with the attributes that training changed, and return the model.
 
         Args:
             model: A model with the same names and shapes of weights as the run's.
@@ -237,7 +236,9 @@ class Run:
             averaged: With `ema=`, whether to take the average of the weights. False takes those that the optimizer
                 stepped.
         """
-        load_into(model, self.weights(checkpoint, averaged), str(self.path))
+        from trainlab.loop.held_weights import load_checkpoint
+
+        load_checkpoint(model, self.folder, checkpoint, averaged)
         return model
 
     def recipe(self, overrides: Mapping[str, Any] | None = None) -> Any:
@@ -318,7 +319,7 @@ class Run:
         if processor is None:
             config = self.trainer and self.trainer.config
             processor = find_processor(model, config and getattr(config.train, "collate_fn", config.collate_fn))
-        return write_pretrained(model, processor, folder, merged)
+        return write_pretrained(model, processor, folder, merged, self.folder)
 
     def save_safetensors(self, path: str | os.PathLike[str], checkpoint: str | int = "best") -> Path:
         """Write a checkpoint's weights as one safetensors file, and return its path.

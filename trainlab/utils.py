@@ -4,8 +4,9 @@
 
 # %% auto #0
 __all__ = ['can_export', 'choose_device', 'ctc_losses', 'evaluating', 'format_names', 'from_pretrained', 'full_precision',
-           'generator_at', 'is_export', 'keep_pretrained', 'kept_generators', 'load_from_file', 'quietly', 'read_table',
-           'read_text', 'release_memory', 'require', 'to_device', 'torch_threads', 'unknown_name', 'write_atomic']
+           'generator_at', 'is_export', 'keep_pretrained', 'kept_generators', 'load_from_file', 'new_output', 'quietly',
+           'read_table', 'read_text', 'release_memory', 'require', 'to_device', 'torch_threads', 'unknown_name',
+           'write_atomic']
 
 # %% ../nbs/utils.ipynb #5e7fd131
 from .config import choose_device as choose_device
@@ -23,6 +24,7 @@ from .loop.inventory import evaluating as evaluating
 from .loop.losses import ctc_losses as ctc_losses
 from .loop.precision import full_precision as full_precision
 from .processes import release_memory as release_memory
+from .publishing import new_output as new_output
 from .recipe_kit.hub import from_pretrained as from_pretrained
 from .recipe_kit.hub import keep_pretrained as keep_pretrained
 from .recipe_kit.hub import quietly as quietly
@@ -43,6 +45,7 @@ _all_ = [
     "keep_pretrained",
     "kept_generators",
     "load_from_file",
+    "new_output",
     "quietly",
     "read_table",
     "read_text",

@@ -30,7 +30,7 @@ website:
         - section: Tutorials
           contents: [nbs/tutorials/bad_data.ipynb, nbs/tutorials/messy_folder.ipynb, nbs/tutorials/learning_rate.ipynb, nbs/tutorials/detached.ipynb, nbs/tutorials/*]
         - section: Training
-          contents: [docs/trainer.md, docs/examples.md, docs/runs.md, docs/dashboard.md, docs/previews.md, docs/layers.md, docs/sweeps.md, docs/scaling.md, docs/trackers.md]
+          contents: [docs/trainer.md, docs/examples.md, docs/runs.md, docs/sharing.md, docs/secrets.md, docs/dashboard.md, docs/previews.md, docs/layers.md, docs/sweeps.md, docs/scaling.md, docs/trackers.md]
         - section: When it goes wrong
           contents: [docs/hunting.md, docs/suspects.md, docs/labels.md, docs/audit.md]
         - section: Data and scores

@@ -15,7 +15,7 @@ import typer
 
 import trainlab
 from .app import app
-from ..files import writing
+from ..files import write_output
 
 # %% ../../nbs/cli/lab.ipynb #70213d48
 def copy_notebooks(folder: Path) -> None:
@@ -26,12 +26,10 @@ def copy_notebooks(folder: Path) -> None:
     source = package / "notebooks" if (package / "notebooks").is_dir() else package.parent / "nbs"
     for path in [source / "index.ipynb", *source.glob("tutorials/*.ipynb")]:
         if not (copy := folder / path.relative_to(source)).exists():
-            with writing(copy):
-                copy.parent.mkdir(parents=True, exist_ok=True)
-                notebook = nbformat.read(path, nbformat.NO_CONVERT)
-                for cell in notebook.cells:  # the reader is about to make outputs of their own
-                    cell.update({"outputs": []} if cell.cell_type == "code" else {})
-                nbformat.write(notebook, copy)
+            notebook = nbformat.read(path, nbformat.NO_CONVERT)
+            for cell in notebook.cells:  # the reader is about to make outputs of their own
+                cell.update({"outputs": []} if cell.cell_type == "code" else {})
+            write_output(copy, f"{nbformat.writes(notebook)}\n".encode())
 
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})

@@ -12,7 +12,7 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -95,18 +95,22 @@ def pack(
 ) -> None:
     """Write a dataset as WebDataset shards."""
     from trainlab.data.seeds import kept_generators, seed_at
-    from trainlab.data.shard_writer import write_shards
+    from trainlab.data.shard_writer import shard_folder, write_shards
+    from trainlab.data.tars import SHARD_SUFFIXES
 
     names = [name.strip() for name in fields.split(",")] if fields else None
     with answering(as_json) as answer, kept_generators():
         seed_at(0, "pack")
         paths: list[Path] = []
-        for part, samples in _gathered(source, target, partial, pair_by).items():
-            if part and not out.expanduser().is_dir():
-                warnings.warn(f"The test set is not in {out}. Pack it with --target.", TrainlabWarning, stacklevel=1)
-                continue
-            limits: dict[str, Any] = {"max_samples": max_samples, "max_bytes": max_mb * 1e6}
-            paths += write_shards(samples, out / part, fields=names, sample_rate=sample_rate, **limits)
+        parts, out = _gathered(source, target, partial, pair_by), out.expanduser()
+        if out.name.lower().endswith(SHARD_SUFFIXES) and len(parts) > 1:
+            warnings.warn(f"The test set is not in {out}. Pack it with --target.", TrainlabWarning, stacklevel=1)
+            parts = {"": parts[""]}
+        limits: dict[str, Any] = {"max_samples": max_samples, "max_bytes": max_mb * 1e6}
+        with shard_folder(out) if len(parts) > 1 else nullcontext(out) as built:  # The sets appear together.
+            for part, samples in parts.items():
+                written = write_shards(samples, built / part, fields=names, sample_rate=sample_rate, **limits)
+                paths += [out / path.relative_to(built) for path in written]
         about = _described(paths)
         counts = format_names([f"{name} ({count:,})" for name, count in about["fields"].items()], 10)
         words = f"Wrote {about['samples']:,} samples, {about['bytes'] / 1e6:,.1f} MB, to {format_names(paths, 3)}."

@@ -27,6 +27,7 @@ from braceexpand import braceexpand
 
 from .remote import Downloads, RemoteShard, is_url, requested, shown
 from ..errors import TrainlabError, format_names
+from ..publishing import finish_filling
 
 # %% ../../nbs/data/tars.ipynb #bc3e5b02
 Shard = Path | RemoteShard
@@ -37,6 +38,7 @@ MOST_SHARDS = 1_000_000
 
 def shards_in(folder: Path) -> list[Path]:
     """The shards that lie directly in `folder`, except hidden ones."""
+    finish_filling(folder)
     return sorted(path for path in folder.glob("[!.]*") if path.name.lower().endswith(SHARD_SUFFIXES))
 
 
@@ -53,6 +55,7 @@ def _expanded(pattern: str) -> list[str]:
 def _matches(name: str) -> list[Path]:
     if os.path.isdir(name):
         return shards_in(Path(name))
+    finish_filling(Path(name).parent)
     if os.path.exists(name):
         return [Path(name)]
     return sorted(Path(match) for match in glob.glob(name, recursive=True) if match.lower().endswith(SHARD_SUFFIXES))

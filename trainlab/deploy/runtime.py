@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import TrainlabError, require
+from ..publishing import finish_filling
 
 # %% ../../nbs/deploy/runtime.ipynb #6140cb2e
 EXPORT_FORMAT = 1
@@ -57,7 +58,7 @@ def is_export(path: str | os.PathLike[str]) -> bool:
     Args:
         path: The folder or the file. A folder counts if it holds `model.json`.
     """
-    path = Path(path).expanduser()
+    finish_filling(path := Path(path).expanduser())
     return path.suffix == ".onnx" and path.is_file() or (path / "model.json").is_file()
 
 # %% ../../nbs/deploy/runtime.ipynb #24476e15
@@ -71,6 +72,7 @@ class Exported:
 
     def __init__(self, folder: str | os.PathLike[str], threads: int | None = None) -> None:
         path = Path(folder).expanduser()
+        finish_filling(path.parent if path.suffix == ".onnx" and not path.is_dir() else path)
         self.path, file = (path.parent, path) if path.is_file() else (path, path / "model.onnx")
         self.about = self.read_json("model.json")
         if not (isinstance(self.about, dict) and isinstance(self.about.get("trainlab_export"), int)):

@@ -82,7 +82,7 @@ def label_verdicts(folder: RunFolder, features: Features | None) -> pd.DataFrame
     neighbours = kept_table(folder, "neighbours", is_current=features is not None)
     if neighbours is None and features and (neighbours := _neighbours(table, features)) is not None:
         keep_table(folder, "neighbours", neighbours)
-    if (unseen := _of_same_labels(kept_table(folder, "folds"), table)) is not None:
+    if (unseen := _of_same_labels(kept_table(folder, "folds", is_current=True), table)) is not None:
         table["margin"] = ((table["margin"] + unseen["margin"].reindex(table.index)) / 2).fillna(table["margin"])
     if (neighbours := _of_same_labels(neighbours, table)) is not None:
         table = table.join(neighbours)

@@ -29,6 +29,7 @@ from .duplicates import Sound, sound_in
 from .dynamics import Traits
 from .findings import CERTAIN, Findings, unusual
 from .transcripts import weigh_transcripts
+from ..store.secrets import scrubbed
 
 # %% ../../nbs/hunt/inspection.ipynb #2a9ebebe
 def owner_of(dataset: Any, index: int, method: str) -> tuple[Any, int] | None:
@@ -172,7 +173,7 @@ class Inspection:
             raise
         except Exception as error:
             failure = Failure.of(index, self.names.setdefault(index, self._naming.name(index)), error)
-            self.faults.append((index, f"it cannot be loaded: {failure.message}"))
+            self.faults.append((index, f"it cannot be loaded: {scrubbed(failure.message)}"))
             self.unreadable.add(index)
             return None
         self.names[index] = self._naming.name(index, item)

@@ -204,6 +204,10 @@ class Recipe(ABC):
             run: A run of this recipe.
             overrides: Options to change from those that the run recorded.
         """
+        for key, value in flat(run.options["config"]).items():
+            is_address = REDACTED in str(value) and (key in self.paths or is_url(value))
+            if is_address and key not in flat(overrides or {}):
+                raise TrainlabError(f"{run.path} did not record the secret in {key}. Give that option again.")
         options = self.options(None, overrides, run)
         self._allowed(run.folder, options, flat(overrides or {}))  # again, since a subclass may have found more paths
         return self.build(options, run.path).configure(resume=True)

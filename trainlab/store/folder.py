@@ -27,6 +27,8 @@ from .frozen import frozen_file
 from .history import INCOMPLETE, History, Lineage
 from .links import links_out
 from .pruning import parents_in, read_facts
+from .queries import counts_after
+from .secrets import scrubbed, scrubbed_data
 from .signing import SIGNATURES, is_signed, read_signed, sign, write_signed
 from .trust import names_file, stated_code, untrusted
 
@@ -97,7 +99,7 @@ class RunFolder:
         """Change entries of `run.json`. Only the holder of the lock may."""
         about = self.about() if self.exists() else {"trainlab_format": FORMAT, "id": uuid.uuid4().hex}
         about.setdefault("created", time.strftime("%Y-%m-%dT%H:%M:%S%z"))
-        write_atomic(self.path / "run.json", strict_json(about | changes).encode())
+        write_atomic(self.path / "run.json", strict_json(scrubbed_data(about | changes)).encode())
 
     def amend(self, **changes: Any) -> None:
         """The same, but a folder that has been moved away is not made again."""
@@ -217,7 +219,8 @@ class RunFolder:
 
     def keep_exclusions(self, names: Collection[str]) -> None:
         """Say which names the `exclude` option now leaves out."""
-        if {*names} != self.exclusions():
+        names = {*map(scrubbed, names)}
+        if names != self.exclusions():
             write_atomic(self.path / "source" / "exclusions.json", json.dumps(sorted(names)).encode())
 
     def exclusions(self) -> set[str]:
@@ -262,8 +265,12 @@ class RunFolder:
             line = Lineage.of(current if branch is None else int(branch), parents)
             found = [at for at in found if line.holds(*at)]
         if facts:
-            return {at: facts[at].score(monitor) for at in found if at in facts}
-        return {at: self._score(monitor, Lineage.of(at.branch, parents), at.step) for at in found}
+            scores = {at: facts[at].score(monitor) for at in found if at in facts}
+            after = max(facts[max(facts)].restarts, default=-1)
+        else:
+            scores = {at: self._score(monitor, Lineage.of(at.branch, parents), at.step) for at in found}
+            after = -1 if branch == "all" else counts_after(self.history, line)
+        return {at: score if at.step > after else None for at, score in scores.items()}
 
     def _score(self, monitor: str | None, line: Lineage, step: int) -> float | None:
         value = self.history.value(monitor, line, step) if monitor else None
@@ -271,31 +278,26 @@ class RunFolder:
 
     def checkpoint(self, which: str | int = "best") -> Checkpoint:
         """The "latest" checkpoint, the "best" (or the latest, while there is no best), that of a step, or a file's."""
-        return self.candidates(which)[0]
-
-    def candidates(self, which: str | int) -> list[Checkpoint]:
-        """That checkpoint, and then those that would stand in for it."""
         keep = Keep(**self.about().get("keep", {}))
         if not (scores := self.scores(keep.monitor)):
             raise TrainlabError(f"{self.path} has no checkpoint yet.")
         latest = sorted(scores, reverse=True)
         if which in ("best", "latest"):
-            return list(dict.fromkeys([*(keep.ranked(scores) if which == "best" else ()), *latest]))
+            return [*(keep.ranked(scores) if which == "best" else ()), *latest][0]
         for among in (latest, checkpoints_in(self.path / "checkpoints")[::-1]):  # and then the abandoned ones
             if found := [at for at in among if Path(str(which)).name in (str(at.step), at.name)]:
-                return found if among is latest else found[:1]
+                return found[0]
         steps = format_names(sorted({at.step for at in checkpoints_in(self.path / "checkpoints")}), 12)
         raise TrainlabError(f"{self.path} has no checkpoint {which!r}. Choose best, latest, or a step: {steps}.")
 
     def weights(self, which: str | int, averaged: bool = True) -> tuple[Checkpoint, dict[str, Any]]:
-        """The first of those that is sound, and its `state_dict`."""
-        *preferred, last = self.candidates(which)
-        for at in preferred:
-            try:
-                return at, weights_in(read_checkpoint(self.file(at)), self.file(at), averaged)
-            except DamagedCheckpoint as error:
-                error.warn()
-        return last, weights_in(read_checkpoint(self.file(last)), self.file(last), averaged)
+        """That checkpoint and its `state_dict`."""
+        at = self.checkpoint(which)
+        try:
+            return at, weights_in(read_checkpoint(self.file(at)), self.file(at), averaged)
+        except DamagedCheckpoint as error:
+            others = format_names(sorted({other.step for other in self.scores(None) if other != at}), 12)
+            raise DamagedCheckpoint(f"{error} Ask for another by its step: {others or 'there is none'}.") from None
 
     def file(self, checkpoint: Checkpoint) -> Path:
         """The file of a checkpoint."""

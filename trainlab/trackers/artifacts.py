@@ -6,11 +6,11 @@
 __all__ = ['pack', 'unpack']
 
 # %% ../../nbs/trackers/artifacts.ipynb #2753c552
-import shutil
 from pathlib import Path
 
 from ..errors import TrainlabError
 from ..store.checkpoints import Checkpoint, checkpoints_in, read_checkpoint
+from ..store.copies import copy_scrubbed
 from ..store.folder import RunFolder
 from ..store.pruning import Facts
 from ..store.signing import SIGNATURES
@@ -22,8 +22,7 @@ def pack(folder: RunFolder, at: Checkpoint, label: str, out: Path) -> None:
     patterns = ["run.json", "options.yaml", SIGNATURES, "charset.json", "space.npz", "recipe/*", "source/*-step-*.py"]
     patterns += records
     for file in [*folder.files_of([at]), *(file for pattern in patterns for file in folder.path.glob(pattern))]:
-        (copy := out / file.relative_to(folder.path)).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(file, copy)
+        copy_scrubbed(folder.path, file.relative_to(folder.path).as_posix(), out)
     folder.history.copy_to(out / "history.sqlite")
 
 # %% ../../nbs/trackers/artifacts.ipynb #159c0023

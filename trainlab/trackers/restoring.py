@@ -7,13 +7,11 @@ __all__ = ['restore']
 
 # %% ../../nbs/trackers/restoring.ipynb #d70a7f89
 import os
-import shutil
-import tempfile
 from pathlib import Path
 from typing import Any
 
 from ..errors import TrainlabError
-from ..files import writing
+from ..files import staging
 from ..store.checkpoints import Checkpoint
 from ..store.secrets import REDACTED, scrubbed
 from ..store.signing import read_signed, write_signed
@@ -59,21 +57,17 @@ def restore(artifact: str, run_dir: str | os.PathLike[str], base_url: str | None
     WandB(base_url=base_url).check()
     if path.exists() and not (path.is_dir() and not any(path.iterdir())):
         raise TrainlabError(f"{path} exists and is not an empty folder. Restore into a new one.")
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial = Path(tempfile.mkdtemp(prefix=f".{path.name}-", dir=path.parent))
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     address, login = "W&B", None
     try:
         wandb, address, login = client(base_url)
         if not login:
             raise TrainlabError(f"There is no key for {address}. Set WANDB_API_KEY, or run wandb login.")
-        _download(wandb.Api({"base_url": address}), name, version, partial / "run")
-        _note_origin(partial / "run", name, address)
-        (partial / "run").rename(path)
+        with staging(path, path.parent) as built:
+            _download(wandb.Api({"base_url": address}), name, version, built)
+            _note_origin(built, name, address)
+            built.rename(path)
     except Exception as error:
         words = cause(error, address).replace(getattr(login, "api_key", REDACTED), REDACTED)
         raise TrainlabError(scrubbed(f"Cannot restore {name}:{version}. {words}")) from None
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
     return path

@@ -31,7 +31,7 @@ from ..store.checkpoints import Checkpoint, DamagedCheckpoint, checkpoints_in, r
 from ..store.folder import FORMAT, RunFolder, unused_folder
 from ..store.provenance import environment
 from ..store.recovery import recover_history
-from ..store.secrets import redacted
+from ..store.secrets import aligned, redacted
 from ..store.writer import RunWriter
 from ..torch_internals import uncompiled
 from .best import changes_the_loss, changes_the_scores, kept_by_earlier_rule, restart_best
@@ -230,10 +230,11 @@ class Checkpointer:
             if self.is_new and self.components.config.init_from is not None:
                 news.append(_record_origin(state, self.components.config.init_from))
             if not self.read_only:
-                trainer = trainer_options(self.components, self.threads) | self.hyperparameters.asked
+                trainer = trainer_options(self.components, self.threads) | redacted(self.hyperparameters.asked)
                 trainer["goal"] = redacted(self.declared["goal"])
                 options = {"trainer": trainer, "config": redacted(self.components.config.config or {})}
                 _write_options(folder.path, options, self.declared["source"], state.step)
+                folder.sign()
         if saved:
             self._resumed = {key: saved[key] for key in saved.keys() & {"attributes", "datasets", "data"}}
             news += self._apply_changes(saved["declared"], start.changed)
@@ -265,6 +266,8 @@ class Checkpointer:
         same_ranks = before.get("ranks") == state.dist.size  # or one process's threads would be each rank's
         threads = config.threads or (before["threads"] if same_ranks else torch.get_num_threads())
         declared, edits = self._declare(saved, threads)
+        if saved:
+            saved["declared"] = aligned(saved["declared"], declared)
         earlier = saved["declared"] if saved else {}
         declared["goal"] = earlier["goal"] if saved and self.keeps_goal else declared["goal"]
         declared["calls"] = [*dict.fromkeys([*earlier.get("calls", ()), call_of(declared)])]
@@ -383,8 +386,11 @@ class Checkpointer:
     def _checkpoint(self) -> dict[str, Any]:
         if self._volatile and self.state.step:
             self.declared = self._volatile.left_out_of(self.declared)
-        needs = {"pinned": [[*at] for at in self._pinned], "restarts": [*self.components.monitor.restarts]}
-        state = self.state.state_dict() | {"trainlab_format": FORMAT, "declared": self.declared} | needs
+        needs: dict[str, Any] = {
+            "pinned": [[*at] for at in self._pinned],
+            "restarts": [*self.components.monitor.restarts],
+        }
+        state: dict[str, Any] = self.state.state_dict() | {"trainlab_format": FORMAT, "declared": self.declared} | needs
         if self._unclaimed and self._unclaimed[0] == self.state.position[:2]:  # This replaces the file that had it.
             state["plugins"] |= self._unclaimed[1]
             state |= {"averaged": self._unclaimed[1]["EMA"]["averaged"]} if "EMA" in self._unclaimed[1] else {}
@@ -445,7 +451,8 @@ class Checkpointer:
         if state.writer:
             state.writer.add("branches", at.branch)
         state.record_event("rollback", from_step=from_step, lr_factor=lr_factor)
-        self._apply_changes(saved["declared"], changes(saved["declared"], self.declared))
+        before = aligned(saved["declared"], self.declared)
+        self._apply_changes(before, changes(before, self.declared))
         kept = self.rates.set_again(by_hand)
         for name, optimizer in state.optimizers.items():
             self.rates.scale(name, [lr_factor] * len(optimizer.param_groups))

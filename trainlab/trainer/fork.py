@@ -8,7 +8,6 @@ __all__ = ['quarantine_of', 'forking', 'copied_config']
 # %% ../../nbs/trainer/fork.ipynb #3f4821bc
 import itertools
 import os
-import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -23,8 +22,10 @@ from ..files import BeingBuilt, staging, writing
 from ..loop.attributes import inherit_changes
 from ..loop.distributed import join
 from ..loop.groups import inherit_groups
+from ..publishing import filling, finish_filling
 from ..store import queries
 from ..store.checkpoints import Checkpoint, checkpoints_in, read_checkpoint
+from ..store.copies import copy_scrubbed
 from ..store.folder import RunFolder
 from ..store.links import file_within
 from ..store.pruning import Facts
@@ -59,9 +60,8 @@ def _copy_run(parent: RunFolder, at: Checkpoint, child: RunFolder) -> None:
             ]
             files += [path.relative_to(parent.path).as_posix() for path in whole]
             for file in [*files, "options.yaml"]:
-                (child.path / file).parent.mkdir(parents=True, exist_ok=True)
                 with suppress(FileNotFoundError):  # not stored, or pruned by a live parent just now
-                    shutil.copyfile(parent.path / file, child.path / file)
+                    copy_scrubbed(parent.path, file, child.path)
         if parent.is_trusted():
             child.sign()
         if not child.file(at).exists():
@@ -83,6 +83,7 @@ def _claim(parent: RunFolder, run_dir: str | os.PathLike[str] | None, held: Exit
     if run_dir:
         place = Path(os.path.abspath(RunFolder(run_dir).path))
         built = held.enter_context(staging(place, place.resolve().parent))
+        finish_filling(place)
         RunFolder(place).require_free()
         if RunFolder(place).exists():
             raise TrainlabError(f"{RunFolder(run_dir).path} holds a run already. Fork into a new folder.")
@@ -102,8 +103,9 @@ def _publish(built: Path, place: Path) -> None:
         if not (place.exists() and any(place.iterdir())):
             built.replace(place.resolve())
             return
-        for path in sorted(built.iterdir(), key=lambda path: path.name == "run.json"):  # beside files of the user's
-            path.replace(place / path.name)
+        with filling(place, lambda names: (), last=["run.json"]) as beside_the_users:
+            for path in list(built.iterdir()):
+                path.rename(beside_the_users / path.name)
 
 
 @contextmanager

@@ -30,7 +30,7 @@ from ..torch_internals import uncompiled, version
 from .build import Components
 from .earlier_calls import goal_of, has_had_goal
 from .resume_check import refusal
-from .starting import _weights_at
+from .starting import weights_at
 
 # %% ../../nbs/trainer/own_weights.ipynb #1cf15c08
 def switches_change_weights(model: nn.Module, optimizers: Mapping[str, Any]) -> bool:
@@ -243,7 +243,7 @@ def origin_marks(config: TrainerConfig) -> list[Any] | None:
                 return None
             if RunFolder(path).exists():
                 return [RunFolder(path).about()["id"]]
-            given = _weights_at(path)
+            given = weights_at(path)
         tensors = sorted((one for one in given.items() if isinstance(one[1], Tensor)), key=lambda one: -one[1].numel())
         return [*checksums(dict(tensors[:16])).values()]
     return None

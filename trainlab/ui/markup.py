@@ -16,9 +16,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ..store.secrets import scrubbed
+
 # %% ../../nbs/ui/markup.ipynb #4bba35af
 def words(value: Any) -> str:
-    """A value as plain text for people."""
+    """A value as plain text for people, without secrets."""
     if value is None or value is pd.NA:
         return ""
     if isinstance(value, bool | np.bool_):
@@ -29,7 +31,7 @@ def words(value: Any) -> str:
         return "NaN" if math.isnan(value) else f"{value:.4g}"
     if isinstance(value, list | tuple):
         return "; ".join(map(words, value))
-    return str(value).encode(errors="backslashreplace").decode()  # a file's name need not be valid Unicode
+    return scrubbed(str(value)).encode(errors="backslashreplace").decode()  # a file's name need not be valid Unicode
 
 
 def duration(seconds: float) -> str:

@@ -147,14 +147,14 @@ class Mesh(Recipe):
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return _defaults(given)
 
-    def names_code(self, key: str, value: Any) -> bool:
-        return key == "model.name" and str(value).lower() not in NETWORKS
-
     def options(self, *arguments: Any, **named: Any) -> dict[str, Any]:
         options = super().options(*arguments, **named)
         if ".py:" in (name := options["model.name"]):
             options["model.name"] = os.path.abspath(os.path.expanduser(name))
         return options
+
+    def names_code(self, key: str, value: Any) -> bool:
+        return key == "model.name" and str(value).lower() not in NETWORKS
 
     def trainer(self, options: Mapping[str, Any]) -> Trainer:
         latent = options["model.latent"]
