@@ -157,21 +157,8 @@ def test_folds_agree_on_names(tmp_path):
         assert run.sample_losses()["value"].max() < 10
 
 
-def test_two_corpora_with_one_name_get_a_warning(tmp_path):
-    with pytest.warns(tl.TrainlabWarning, match="more than one.*07.wav"):
-        trainer_for(tmp_path, Named(points(), range(8)) + Named(points(), range(7, 16))).fit(1)
-
-
 def with_paths(names):
     return [{"input": torch.ones(4), "target": torch.ones(1), "path": name} for name in names]
-
-
-@pytest.mark.parametrize("goal", [{"epochs": 2}, {"steps": 1}])
-def test_an_exclusion_that_matches_nothing_is_reported(tmp_path, goal):
-    data, options = with_paths(f"data/{number}.wav" for number in range(16)), {"shuffle": False}
-    with pytest.warns(tl.TrainlabWarning, match="was called 3.wav, so excluding") as said:
-        trainer_for(tmp_path, data, exclude=["3.wav", "data/4.wav"], **options).fit(**goal)
-    assert len(said) == 1
 
 
 @pytest.mark.filterwarnings("error::trainlab.TrainlabWarning")

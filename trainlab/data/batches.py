@@ -32,6 +32,7 @@ from trainlab.data.structure import (
     with_fields,
 )
 from ..errors import TrainlabError, format_names, is_system_error
+from ..store.secrets import scrubbed
 
 # %% ../../nbs/data/batches.ipynb #ba36989c
 @dataclass
@@ -146,20 +147,21 @@ class Loaded:
 def own_name(dataset: Any, index: int, columns: bool = False) -> str | None:
     """The name that `dataset` gives a sample without loading it, if it gives any. Its table's `columns` may count."""
     if hasattr(dataset, "sample_id"):
-        return str(dataset.sample_id(index))
+        return scrubbed(str(dataset.sample_id(index)))
     if isinstance(dataset, Subset):
         return own_name(dataset.dataset, int(dataset.indices[index]), columns)
     if isinstance(dataset, ConcatDataset):
         part = int(np.searchsorted(dataset.cumulative_sizes, index, side="right"))
         return own_name(dataset.datasets[part], index - (dataset.cumulative_sizes[part - 1] if part else 0))
-    return column_name(dataset, index) if columns else None
+    name = column_name(dataset, index) if columns else None
+    return name and scrubbed(name)
 
 
 def sample_name(dataset: Any, index: int, item: Any = None, number: int | None = None) -> str:
     """The name of the sample at `index`, which loaded as `item`. Lacking any other it is `number`, or the index."""
     name = own_name(dataset, index)
     if name is None and isinstance(item, Mapping) and "path" in item:
-        return str(item["path"])
+        return scrubbed(str(item["path"]))
     return str(index if number is None else number) if name is None else name
 
 # %% ../../nbs/data/batches.ipynb #5ab041a7

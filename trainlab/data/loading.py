@@ -106,6 +106,17 @@ class Loader:
 
     def load(self, request: Request, rows: Sequence[Sequence[int]] | None = None, share: Share = WHOLE) -> Loaded:
         """The batches of `request`, or only the given `rows` of each, which may repeat."""
+        return self._told_apart(self.read(request, rows, share))
+
+    def _told_apart(self, loaded: Loaded) -> Loaded:
+        if not self._plain and self.naming.lacks_own_names:
+            for batch in loaded.batches:
+                if self.naming.comes_with_item(batch.indexes[0], batch.names[0]):
+                    self.naming.compare(batch)
+        return loaded
+
+    def read(self, request: Request, rows: Sequence[Sequence[int]] | None = None, share: Share = WHOLE) -> Loaded:
+        """The same as a worker does it, who cannot compare the names with those that other workers have met."""
         loaded = Loaded(request, [], rows=rows)
         if self._plain:
             tensors, subset = self._plain
@@ -137,10 +148,7 @@ class Loader:
                 loaded.failures.append(Failure.of(index, self.naming.name(index), error))
                 continue
             names.append(self.naming.name(index, item))
-            labels, target_key = self.relabelled
-            if labels and (label := labels.get(composed(names[-1]))) is not None:
-                item = with_label(item, label, target_key)
-            items.append(item)
+            items.append(self._with_new_label(index, item) if self.relabelled[0] else item)
             indexes.append(index)
             if crop:
                 crops[index] = crop
@@ -150,6 +158,15 @@ class Loader:
             loaded.batches.append(batch)
             if self.collate_fn is not None:
                 settle_axes(batch.data, like=lambda: self.varied_batch)
+
+    def _with_new_label(self, index: int, item: Any) -> Any:
+        (labels, target_key), name = self.relabelled, composed(self.naming.bare_name(index, item))
+        label = labels.get(f"{name}#{self.naming.identity(index)}", labels.get(name))
+        return item if label is None else with_label(item, label, target_key)
+
+    def origins(self, request: Request, indexes: Sequence[int]) -> list[tuple[str, ...]]:
+        """The joined dataset and the shard of some samples of a request, in words. Empty if all share those."""
+        return self.naming.origins(indexes)
 
     def some_items(self, count: int = 8) -> list[Any]:
         """Those that load of `count` items from all over the dataset."""
@@ -171,7 +188,9 @@ class Loader:
         tell_epoch(self.dataset, epoch)
         if isinstance(self.order, Order):
             self.order.resize(len(self.dataset))
-        self.naming = Naming(self.dataset, self.naming.by_position)
+        if not self.naming.is_current():
+            self.naming, before = Naming(self.dataset, self.naming.by_position), self.naming
+            self.naming.seen_twice = before.seen_twice
         if self._plain:
             self._plain = plain_tensors(self.dataset)
         return self.order.requests(epoch, offset)
@@ -181,10 +200,12 @@ class Loader:
         return {
             "size": len(self.dataset),
             "generators": self.order.own.states if isinstance(self.order, SamplerOrder) else None,
+            "namesakes": sorted(self.naming.seen_twice),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go back to what `state_dict` gave, which is empty for a run of trainlab 0.1."""
+        self.naming.seen_twice.update(state.get("namesakes", ()))
         if isinstance(self.order, SamplerOrder):
             self.order.own.load(state.get("generators"))
 
@@ -197,7 +218,7 @@ class Loader:
                 requests = iter(share.requests(self.requests(epoch, cursor.offset if epoch == cursor.epoch else 0)))
                 if self.workers and not self._plain:
                     before = _attributes(self.dataset) + _attributes(self.collate_fn) if workers.persistent else None
-                    yield from workers.answers(requests, unchanged)
+                    yield from map(self._told_apart, workers.answers(requests, unchanged))
                 else:
                     yield from (self.load(request, None, share) for request in requests)
 
@@ -208,6 +229,7 @@ class _RequestDataset(Dataset):
         options: dict[str, Any] = {"collate_fn": loader.collate_fn, "by_position": loader.naming.by_position}
         self.loader = Loader(loader.dataset, Order(1, 1), seed=loader.seed, **options)
         self.loader.relabel(*loader.relabelled)
+        self.loader.naming.shared = loader.naming.shared  # or each worker would list every name again
 
     def __getstate__(self) -> Any:
         return ByValue(vars(self)) if self.by_value else vars(self)
@@ -220,7 +242,7 @@ class _RequestDataset(Dataset):
 
     def __getitem__(self, request: Request) -> Loaded | ByValue | TrainlabError:
         try:
-            loaded = self.loader.load(request, None, self.share)
+            loaded = self.loader.read(request, None, self.share)
         except TrainlabError as error:  # torch would wrap the message in a traceback
             return error
         return ByValue(loaded) if self.by_value else loaded

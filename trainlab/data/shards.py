@@ -21,6 +21,7 @@ from tqdm import tqdm
 
 from ..audio.archive_member import InnerFile
 from .fields import Decoder, Fields, Selection
+from .names import distinct_samples, shards_of
 from .pairs import held_out
 from .remote import Downloads, RemoteShard
 from .tarindex import Cache, key_hash, tar_index
@@ -244,3 +245,14 @@ class Shards(Dataset[Any]):
         held = held_out(names, fraction, seed)
         valid = np.array([name in held for name in names])
         return self[~valid], self[valid]
+
+# %% ../../nbs/data/shards.ipynb #1455344b
+@shards_of.register
+def _shard_numbers(dataset: Shards) -> tuple[list[str], np.ndarray]:
+    catalog, numbers = dataset._catalog, dataset._numbers  # noqa: SLF001 (of this module)
+    return catalog.labels, np.searchsorted(catalog.starts, numbers, side="right") - 1
+
+
+@distinct_samples.register
+def _distinct_samples(dataset: Shards) -> int | None:
+    return len(dataset) if type(dataset).sample_id is Shards.sample_id else None

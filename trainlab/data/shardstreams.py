@@ -11,6 +11,7 @@ import itertools
 import os
 import random
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from typing import Any
@@ -111,7 +112,8 @@ class ShardStream(DeferringStream):
             with suppress(DamagedShard), closing(members(path, within=2**21)) as found:
                 firsts += [member.key for member in itertools.islice(found, 1)]
         alike = len(set(firsts)) < len(firsts)
-        self._prefixes = [f"{label}/" * alike for label in shard_labels(self.paths)]
+        self._labels = shard_labels(self.paths)
+        self._prefixes = [f"{label}/" * alike for label in self._labels]
 
     def _item(self, key: str, shard: str, files: Files) -> Any:
         return self._selection.item(key, shard, files)
@@ -123,15 +125,22 @@ class ShardStream(DeferringStream):
             shards: The positions in `paths` of the shards to read. None reads them all.
         """
         for number in range(len(self.paths)) if shards is None else shards:
+            uses = Counter[str]()
             for key, files in shard_samples(self.paths[number], self._selection.wants, self.partial):
-                name = self._prefixes[number] + key
+                uses[key] += 1
+                name = self._prefixes[number] + key + f"#{uses[key]}" * (uses[key] > 1)
                 if self.select is None or self.select(name):
                     yield name, key, str(self.paths[number]), files
+
+    def _deferred_of(self, shards: Iterable[int]) -> Iterator[Deferred]:
+        for number in shards:
+            for place, (name, *stored) in enumerate(self.named_files([number])):
+                yield Deferred(name, functools.partial(self._item, *stored), self._labels[number], place)  # type: ignore[arg-type]
 
     def deferred(self) -> Iterator[Deferred]:
         shards, worker = list(range(len(self.paths))), get_worker_info()
         shards = shards[worker.id :: worker.num_workers] if worker else shards
-        samples = (Deferred(one[0], functools.partial(self._item, *one[1:])) for one in self.named_files(shards))
+        samples = self._deferred_of(shards)
         if not self.shuffle:
             return samples
         generator = random.Random(int(torch.randint(2**62, (), device="cpu")))

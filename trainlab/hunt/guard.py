@@ -6,15 +6,18 @@
 __all__ = ['Unsound', 'sign_of', 'SpikeBudget', 'choose_policy', 'DropLimit', 'GuardPlugin']
 
 # %% ../../nbs/hunt/guard.ipynb #41657a23
-from collections.abc import Collection, Mapping
+import itertools
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..data.batches import Failure, Loaded
 from ..data.loading import Loader
+from ..data.names import without_index
 from ..data.structure import tensors_in
 from ..errors import TrainlabError, format_names
+from .census import Census
 from trainlab.hunt.diagnosis import (
     DATA,
     MODEL,
@@ -96,12 +99,18 @@ class DropLimit:
     share: float
     dropped: dict[int, str] = field(default_factory=dict)  # names by index
 
-    def excess(self, quarantined: Collection[str], seen: int, size: int | None) -> str | None:
-        """Why too much has been lost after `seen` samples, if it has. `size` is the dataset's, where that is known."""
-        names = {*self.dropped.values(), *quarantined}
-        count, size = len(self.dropped) + len(names - {*self.dropped.values()}), size or max(seen, 200)
-        mostly = seen >= 200 and len(self.dropped) > max(0.5, self.share) * seen
-        if len(names) < 2 or not (count > self.share * size or mostly):
+    def excess(
+        self, quarantined: Collection[str], seen: int, size: int | None, is_meant: Callable[[str], bool] | None = None
+    ) -> str | None:
+        """Why too much has been lost after `seen` samples, if it has. `size` is the dataset's, where that is known.
+
+        A sample that the user has since left out, as `is_meant` says, does not count.
+        """
+        dropped = [*itertools.filterfalse(is_meant, self.dropped.values())] if is_meant else [*self.dropped.values()]
+        names = {*dropped, *(itertools.filterfalse(is_meant, quarantined) if is_meant else quarantined)}
+        count, size = len(dropped) + len(names - {*dropped}), size or max(seen, 200)
+        mostly = seen >= 200 and len(dropped) > max(0.5, self.share) * seen
+        if len({*map(without_index, names)}) < 2 or not (count > self.share * size or mostly):
             return None
         return (
             f"Too much of the data is being dropped: {count} of {seen if mostly else size} samples, such as "
@@ -134,8 +143,8 @@ class GuardPlugin(Plugin):
     MOST_FAILURES = 10  # of one step
     MOST_SKIPS = 20  # in a row
 
-    def __init__(self, guard: Guard, health: Health, quarantine: Quarantine) -> None:
-        self.guard, self.health, self.quarantine = guard, health, quarantine
+    def __init__(self, guard: Guard, health: Health, quarantine: Quarantine, census: Census) -> None:
+        self.guard, self.health, self.quarantine, self.census = guard, health, quarantine, census
         self.skips = self.rollbacks = 0
         self.load_state_dict({})
 
@@ -152,7 +161,8 @@ class GuardPlugin(Plugin):
         return 2 * self.health.of(phase).gradient.level if policy == "clip" else None
 
     def review(self, attempt: Attempt) -> None:
-        """Diagnose the spikes that were only to be recorded or clipped, now that their step has been taken."""
+        """Count the samples of a step that has been taken, and diagnose the spikes that it was taken with."""
+        self.census.count_trained(attempt)
         while attempt.to_review:  # emptied, since it refers to its attempt and would keep the step's outputs alive
             phase, sign, policy, as_it_was = attempt.to_review.pop(0)
             with as_it_was():
@@ -269,8 +279,9 @@ class GuardPlugin(Plugin):
             lambda: try_to_diagnose(replayer, sign.symptom, lambda: self.health.earlier(state), not sign.lasting),
             for_others=lambda found: replace(found, outcome=Outcome()),
         )
+        self.quarantine.tell_apart(replayer.attempt, found.culprits, batches := replayer.window())
         names = [replayer.attempt.batches.current.names[index] for index in found.culprits]
-        return Finding(sign.kind, sign.what, found, replayer.window(), names, replayer.phase)
+        return Finding(sign.kind, sign.what, found, batches, names, replayer.phase)
 
     def _respond(self, attempt: Attempt, finding: Finding, policy: str) -> Decision:
         if finding.diagnosis.verdict == MODEL:
@@ -299,7 +310,7 @@ class GuardPlugin(Plugin):
         change = f"without {format_names(blamed, 3)}" if blamed else f"with the learning rate times {factor:g}"
         done = f"Training went back to step {at.step}, {change}."
         self.log.record(attempt, finding, f"rolled back to step {at.step}", done)
-        self.quarantine.hold(attempt.state, blamed, by="guard")
+        self.quarantine.offend(attempt, finding.diagnosis.culprits if blamed else (), limit=1)
         return Rollback(at, 1.0 if blamed else factor)
 
     def _drop(self, attempt: Attempt, finding: Finding, policy: str) -> Decision:
@@ -309,7 +320,9 @@ class GuardPlugin(Plugin):
         action, done = "skipped", "The step was skipped."
         if redo:
             action, done = "dropped", f"The step was redone without {'it' if len(finding.names) == 1 else 'them'}."
-        if held := self.quarantine.offend(state, finding.blamed, self.guard.quarantine_after):
+        if held := self.quarantine.offend(
+            attempt, found.culprits if finding.blamed else (), self.guard.quarantine_after
+        ):
             action, done = f"{action} and quarantined", f"{done} From now on {format_names(held, 3)} is left out."
         if halts := policy in ("pause", "stop"):
             action += ", then paused" if policy == "pause" else ", then stopped"
@@ -323,9 +336,11 @@ class GuardPlugin(Plugin):
         self.limit.dropped.update({index: loaded.names[index] for index in found.culprits})
         source, seen = attempt.batches.source, loaded.request.offset + len(loaded.names)
         size = len(source.dataset) if isinstance(source, Loader) else None
-        quarantined = [name for name, by in self.quarantine.held.items() if by == "guard"]
-        if finding.names and (excess := self.limit.excess(quarantined, seen, size)):
+        by_guard = [name for name, by in self.quarantine.held.items() if by == "guard"]
+        if finding.names and (excess := self.limit.excess(by_guard, seen, size, self.census.is_meant)):
             state.halt(f"{excess} The last: {message}")
+        if found.culprits or found.verdict == DATA:
+            self.census.count_dropped(attempt, found.culprits or loaded.names.keys(), blamed=bool(found.culprits))
         if not redo:
             return "skip"
         self.quarantine.drop(attempt, found.culprits)

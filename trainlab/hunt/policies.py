@@ -31,6 +31,7 @@ class Guard:
             batch: "record", "pause", "raise" or "rollback". Such weights stop the run if no policy offers a way out.
         quarantine_after: How many offences a sample may cause before it is left out from then on. 0 means never.
         max_dropped: The share of the data, from 0 to 1, that may be dropped or quarantined before training stops.
+            It also stops when most of a class, a folder, a shard or a joined dataset is dropped, unless this is 1.
         max_rollbacks: How many times the guard may roll back. Training stops when it would need another.
         lr_factor: What a rollback multiplies the learning rate by, when no sample is at fault.
         max_stored_mb: The megabytes that the batches and weights of all incidents may take together. Later incidents

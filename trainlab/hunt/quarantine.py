@@ -6,105 +6,142 @@
 __all__ = ['as_names', 'names_in', 'exclusions_of', 'Quarantine']
 
 # %% ../../nbs/hunt/quarantine.ipynb #f920ebcf
+import functools
 import os
-import unicodedata
 import warnings
-from collections.abc import Collection, Iterable, Mapping
-from functools import cached_property
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
-from ..data.batches import own_name
-from ..data.loading import Loader
-from ..data.names import composed
-from ..data.seeds import kept_generators
+from ..data.batches import Batch, unsound_in
+from ..data.loading import Loader, torch_threads
+from ..data.names import as_stored, composed, without_index
+from ..data.seeds import restored_generators
 from ..data.sources import Source
-from ..errors import TrainlabError, TrainlabWarning, format_names, unknown_name
+from ..data.streams import Stream
+from ..errors import TrainlabError, TrainlabWarning, format_names
+from .choices import Choices
 from .exclusions import read_exclusions
+from .matching import FEW_SAMPLES, Roster
 from ..loop.attempt import Attempt
 from ..loop.plugins import Plugin, TrainState
+from ..store import queries
 
 # %% ../../nbs/hunt/quarantine.ipynb #72727f35
 def as_names(given: Any) -> list[str]:
     """Names as text, from one name, several, or lists of them."""
     if isinstance(given, str | os.PathLike) or not isinstance(given, Iterable):
-        return [str(given)]
+        return [as_stored(str(given))]
     return [name for part in given for name in as_names(part)]
 
 
-def names_in(source: Source | None) -> set[str] | None:
-    """The names of a source's samples, if they are known without loading them."""
-    if not isinstance(source, Loader):
-        return None
-    if own_name(source.dataset, 0) is None:
-        try:
-            with kept_generators():
-                if source.naming.name(0, source.item(0)) != source.naming.name(0):  # known only once it is loaded
-                    return None
-        except Exception:  # training will name it
-            return None
-    return {composed(source.naming.name(index)) for index in range(len(source.dataset))}
-
-
-def _spellings(role: str, name: str) -> tuple[str, str]:
-    return name, f"{role}/{name}"
+def names_in(source: Source) -> set[str] | None:
+    """The names of the samples of a source that can be indexed. This loads them all if they come with the items."""
+    roster = Roster(source)
+    return roster.names if isinstance(source, Loader) and roster.fill() else None
 
 
 def exclusions_of(exclude: Any) -> list[str]:
     """The names that the `exclude` option stands for: a file that lists them, or the names themselves."""
-    return (
-        read_exclusions(exclude)
-        if isinstance(exclude, str | os.PathLike)
-        else as_names(() if exclude is None else exclude)
-    )
+    if isinstance(exclude, str | os.PathLike):
+        exclude = read_exclusions(exclude)
+    return as_names(() if exclude is None else exclude)
+
+# %% ../../nbs/hunt/quarantine.ipynb #05d66feb
+def _spellings(source: Source | None, name: str, index: int | None = None) -> list[str]:
+    """A sample's name, and the forms that it has with and without the index that tells it from its namesakes."""
+    if not isinstance(source, Loader):
+        return [composed(name)]
+    naming, bare = source.naming, without_index(name)
+    if index is not None and naming.comes_with_item(index, name):
+        bare = name.removesuffix(ending := f"#{naming.identity(index)}")
+        return [composed(bare + ending), composed(bare)]
+    return [*map(composed, [name, bare] if bare in naming.shared or bare in naming.seen_twice else [name])]
+
+
+def _identity(attempt: Attempt, index: int) -> str | None:
+    """What tells a sample of the step in hand from others of its name. None if its name is known to be its own."""
+    source, loaded = attempt.batches.source, attempt.batches.current
+    if isinstance(source, Stream):
+        return attempt.state.dist.run_on_main("a sample's identity", lambda: source.identity(loaded.request, index))
+    return str(source.naming.identity(index)) if source.naming.comes_with_item(index, loaded.names[index]) else None
+
+
+def _is_plainly_bad(attempt: Attempt, index: int) -> bool:
+    """Whether a sample did not load, or holds a NaN or inf where most of its batch do not."""
+
+    def look() -> bool:
+        loaded = attempt.batches.whole()
+        unsound = unsound_in(loaded.batches)
+        return index in unsound and 2 * len(unsound) <= len(loaded.names)
+
+    failed = any(failure.index == index for failure in attempt.batches.current.failures)
+    return failed or attempt.state.dist.run_on_main("a sample in quarantine", look)
 
 # %% ../../nbs/hunt/quarantine.ipynb #d28ece0c
 class Quarantine(Plugin):
-    """The samples that training and validation leave out."""
+    """The samples that training, validation and tests leave out. With `allow_unmatched`, `exclude` may name others."""
 
     state_key = "Quarantine"
-    outlives_rollback = ("held", "offences")
+    outlives_rollback = ("held", "offences", "identities")
 
-    def __init__(self, sources: Mapping[str, Source | None], exclude: Iterable[str] = ()) -> None:
+    def __init__(
+        self, sources: Mapping[str, Source | None], exclude: Iterable[str] = (), allow_unmatched: bool = False
+    ) -> None:
         self.sources, self.exclude = sources, frozenset(exclude)
+        self.choices = Choices(sources, self.exclude, allow_unmatched)
         self.held: dict[str, str] = {}  # who put each there: "guard" or "user"
         self.offences: dict[str, int] = {}
+        self.identities: dict[str, list[str]] = {}  # for a name that is not one sample's alone: those that are meant
         self.dropped_from_batch: list[int] = []  # lasts through the windows of one batch
-        self._excluded = {*map(composed, self.exclude)}
-        self._unmet: set[str] = set()  # exclusions that no sample has been seen to match
-        self._start = (0, 0)  # the step at which training started, and the end of its first whole epoch
+        self.on_leaving_out: Callable[[Attempt, Collection[int]], None] | None = None
+        self._refresh()
 
-    @cached_property
-    def _names(self) -> dict[str, set[str] | None]:
-        return {role: names_in(source) for role, source in self.sources.items()}
+    @functools.cached_property
+    def _for_namesakes(self) -> Roster:
+        return Roster(self.choices.matcher.rosters["train"].source)
 
-    def _unlisted(self, names: Iterable[str]) -> list[str]:
-        known = {one for role, own in self._names.items() for name in own or () for one in _spellings(role, name)}
-        return [name for name in names if composed(name) not in known]
-
-    def unknown(self, names: Iterable[str]) -> list[str]:
-        """Those of `names` that are certainly no sample's."""
-        return [] if None in self._names.values() else self._unlisted(names)
-
-    def _held_as(self, name: str) -> str | None:
-        """The spelling under which a name is in quarantine, if it is."""
-        spellings = (name, composed(name), unicodedata.normalize("NFD", name))
-        return next((one for one in spellings if one in self.held), None)
-
-    def _left_out_by(self, name: str) -> str | None:
-        self._unmet.discard(own := composed(name))
-        return "user" if own in self._excluded else self.held.get(self._held_as(name) or name)
+    def _refresh(self) -> None:
+        """Bring the tables for looking names up in line with `held`."""
+        by_user = [composed(name) for name, by in self.held.items() if by == "user"]
+        if by_user != self.choices.quarantined:
+            self.choices.quarantined = by_user
+            self.choices.resolve()
+        self._held_as = {composed(name): name for name in self.held}
+        self._watched = {without_index(name) for name in (*self._held_as, *self.choices.left_out["train"])}
 
     def leaves_out(self, role: str, name: str) -> bool:
-        """Whether the sample called `name` in the set `role` is left out."""
-        if not (self.held or self.exclude):
-            return False
-        by, in_full = map(self._left_out_by, _spellings(role, name))
-        if in_full or role == "train":
-            return bool(in_full or by)
-        if by != "user":  # the guard only ever holds training samples
-            return False
-        trained_on = self._names.get("train")
-        return not (name.isdecimal() if trained_on is None else composed(name) in trained_on)
+        """Whether the user has the sample called `name` left out of the set `role`."""
+        choices = self.choices
+        return bool(choices.excluded or choices.quarantined) and choices.has(
+            role, _spellings(self.sources.get(role), name)
+        )
+
+    def _is_left_out(self, attempt: Attempt, index: int, name: str) -> bool:
+        source = attempt.batches.source
+        spellings, is_place = _spellings(source, name, index), isinstance(source, Stream) and name == str(index)
+        if self.choices.has("train", spellings):
+            if is_place:
+                self._require_same_sample(attempt, index)
+            return True
+        for held in (self._held_as[one] for one in spellings if self.held.get(self._held_as.get(one, "")) == "guard"):
+            if held in self.identities:
+                if _identity(attempt, index) in self.identities[held]:
+                    return True
+            elif composed(held) == composed(name) and not is_place:
+                return True
+            if _is_plainly_bad(attempt, index):  # as it is if it has moved, or is augmented afresh
+                return True
+        return False
+
+    def _require_same_sample(self, attempt: Attempt, place: int) -> None:
+        identity = str(_identity(attempt, place))
+        if identity not in self.identities.setdefault(str(place), [identity]):
+            raise TrainlabError(
+                f"'{place}' is a place in the stream, and another sample is there now than before, so leaving it out "
+                'would drop a sound one. Give each sample a "path" or a "__key__" and name that. To carry on, take '
+                f"it off exclude=, or call trainer.release('{place}') if it is in quarantine."
+            )
 
     def filter(self, attempt: Attempt) -> None:
         """Take whatever is to be left out from the samples of the step in hand."""
@@ -112,56 +149,116 @@ class Quarantine(Plugin):
             attempt.drop(self.dropped_from_batch, keep_carries=True)
             return
         self.dropped_from_batch = []
-        if self.held or self.exclude:
-            names = attempt.batches.current.names
-            attempt.drop(gone := sorted(index for index, name in names.items() if self.leaves_out("train", name)))
-            if attempt.batches.windows:
-                self.dropped_from_batch = gone
+        if not (self.held or self.exclude):
+            return
+        names = attempt.batches.current.names
+        gone = self._to_leave_out(attempt, names)
+        if self.choices.awaited and self.choices.look_at(composed(names[at]) for at in names if at not in gone):
+            self._refresh()
+            gone = self._to_leave_out(attempt, names)
+        if gone and self.on_leaving_out:
+            self.on_leaving_out(attempt, gone)
+        attempt.drop(gone)
+        if attempt.batches.windows:
+            self.dropped_from_batch = gone
+
+    def _to_leave_out(self, attempt: Attempt, names: Mapping[int, str]) -> list[int]:
+        watched = [index for index, name in names.items() if without_index(composed(name)) in self._watched]
+        return [index for index in sorted(watched) if self._is_left_out(attempt, index, names[index])]
+
+    def tell_apart(self, attempt: Attempt, indexes: Collection[int], batches: Iterable[Batch]) -> None:
+        """Before samples are blamed by name, look for namesakes that have not come yet, and rename `batches`.
+
+        A small set is read whole. In a large one, the segments of a file lie next to each other.
+        """
+        source, current = attempt.batches.source, attempt.batches.current
+        if isinstance(source, Stream) or not any(
+            source.naming.comes_with_item(at, current.names[at]) for at in indexes
+        ):
+            return
+        if not self._for_namesakes.fill(FEW_SAMPLES):
+            near = [at for index in indexes for at in (index - 1, index, index + 1) if 0 <= at < source.naming.size]
+            with restored_generators(), torch_threads(1):
+                for at in near:
+                    with suppress(Exception):  # it has no name, then
+                        source.naming.compare(Batch(None, [at], given_names=[source.naming.name(at, source.item(at))]))
+        for batch in (*current.batches, *batches):
+            source.naming.compare(batch)
 
     def drop(self, attempt: Attempt, indexes: Collection[int]) -> None:
         """Take samples out of the step in hand, and of its batch's later windows."""
         self.dropped_from_batch = [*self.dropped_from_batch, *indexes]
         attempt.drop(indexes)
 
-    def offend(self, training: TrainState, names: Iterable[str], limit: int) -> list[str]:
-        """Count an offence for each sample, and hold those that reach `limit`. Returns their names."""
-        held = []
-        for name in dict.fromkeys(names):
-            self.offences[name] = self.offences.get(name, 0) + 1
-            if 0 < limit <= self.offences[name]:
+    def offend(self, attempt: Attempt, indexes: Iterable[int], limit: int) -> list[str]:
+        """Count an offence for some samples of the step in hand, and hold those that reach `limit`. Returns those."""
+        source, names, held = attempt.batches.source, attempt.batches.current.names, []
+        for index in dict.fromkeys(indexes):
+            name, identity = names[index], _identity(attempt, index)
+            if isinstance(source, Loader):
+                key = _spellings(source, name, index)[0] if identity else name
+            else:  # a named sample offends again even if it is augmented afresh
+                key = f"{name}#{identity}" if name == str(index) else name
+            self.offences[key] = self.offences.get(key, 0) + 1
+            if 0 < limit <= self.offences[key]:
                 held.append(name)
-        self.hold(training, held, by="guard")
+                if identity:
+                    self.identities[name] = [*self.identities.get(name, ()), identity]
+        self.hold(attempt.state, held, by="guard")
         return held
 
     def on_start(self, training: TrainState) -> None:
         self.publish(training)
         if writer := training.writer:
-            writer.later(lambda _: writer.folder.keep_exclusions(self._excluded))
-        self._unmet = {*self._unlisted(self._excluded)} if self.exclude else set()
-        self._start = training.step, training.epoch + 1 + (training.row_epoch > training.epoch)
-        if self._unmet and None not in self._names.values():
-            self._report(self._unmet, "No sample is called {}, so excluding that does nothing.")
+            excluded = {*self.choices.excluded}
+            writer.later(lambda _: writer.folder.keep_exclusions(excluded))
+
+    def on_rollback(self, training: TrainState) -> None:
+        self.publish(training)
 
     def on_epoch(self, training: TrainState) -> None:
-        validated = len(self.sources) == 1 or training.validated_at > self._start[0]
-        if self.exclude and training.epoch >= self._start[1] and validated:
-            unmet = set.intersection(*training.dist.exchange("the exclusions", self._unmet))
-            self._report(unmet, "No sample of a whole epoch was called {}, so excluding that does nothing.")
+        choices = self.choices
+        if overdue := [name for name in choices.unmet if choices.due.get(name, training.epoch) <= training.epoch]:
+            choices.settle(overdue)
+            self._refresh()
+        elif choices.awaited and not choices.unmet:
+            choices.resolve()  # which ends the search for near names
 
     def on_end(self, training: TrainState) -> None:
-        if training.step > self._start[0] and training.dist.size == 1:
-            self._report(self._unmet, "No sample so far was called {}, so excluding that has done nothing.")
+        if not (training.finished and (unmet := self.choices.unmet)):
+            return
+        roster = self.choices.matcher.rosters["train"]
+        if isinstance(roster.source, Stream) and roster.fill(FEW_SAMPLES):
+            if unknown := [name for name in unmet if not self.choices.matcher.find(name, strict=False)]:
+                raise self.choices.refusal(unknown)
+        else:
+            message = f"No sample so far was called {format_names(unmet)} or nearly so. An epoch will show if any is."
+            warnings.warn(message, TrainlabWarning, stacklevel=1)
 
-    def _report(self, unmet: set[str], message: str) -> None:
-        self._unmet = set()
-        if unmet:
-            warnings.warn(message.format(format_names(sorted(unmet))), TrainlabWarning, stacklevel=1)
+    def _require_known(self, training: TrainState, names: list[str]) -> None:
+        """Refuse names that are certainly no sample's, or that could mean several."""
+        matcher = self.choices.matcher
+        unknown = [composed(name) for name in names if composed(name) not in self._held_as and not matcher.find(name)]
+        if unknown and not matcher.knows_training:
+            recorded, seen = training.dist.run_on_main("the names so far", lambda: _recorded(training, unknown))
+            self.choices.met |= recorded | {name for name in unknown if name in self.offences}
+            self.choices.seen |= seen
+            unknown = [name for name in unknown if name not in self.choices.met]
+            if unknown and isinstance(self.sources["train"], Loader):
+                matcher.rosters["train"].fill()
+                self.choices.resolve()
+                unknown = [name for name in unknown if not matcher.find(name)]
+            elif not (training.epoch and seen):
+                return
+        if unknown:
+            raise self.choices.refusal(unknown)
 
     def hold(self, training: TrainState, names: Iterable[str], by: str) -> None:
-        """Put samples in quarantine, and record it."""
-        names = [name for name in names if not self._held_as(name)]
-        if by == "user" and (unknown := self.unknown(names)):
-            raise unknown_name("sample", unknown[0], {name for own in self._names.values() for name in own or ()})
+        """Put samples in quarantine, and record it. The user takes over those that the guard holds."""
+        names = [self._held_as.get(composed(name), name) for name in dict.fromkeys(names)]
+        names = [name for name in names if self.held.get(name) not in (by, "user")]
+        if by == "user":
+            self._require_known(training, names)
         for name in names:
             self.held[name] = by
             # The guard's belongs to the step in hand, which a resume from this step's checkpoint takes again.
@@ -171,18 +268,43 @@ class Quarantine(Plugin):
 
     def release(self, training: TrainState, names: Iterable[str]) -> None:
         """Let samples back in, with a clean record."""
-        for name in (names := list(dict.fromkeys(self._held_as(name) or name for name in names))):
+        for name in (names := list(dict.fromkeys(self._held_as.get(composed(name), name) for name in names))):
             if name not in self.held:
-                listed = composed(name) in self._excluded
+                listed = composed(name) in self.choices.excluded
                 cause = "is on the exclusion list: take it off that" if listed else "is not in quarantine"
                 raise TrainlabError(f"{name} {cause}.")
         for name in names:
             del self.held[name]
-            self.offences.pop(name, None)
+            for key in (name, *(f"{name}#{identity}" for identity in self.identities.pop(name, ()))):
+                self.offences.pop(key, None)
             training.record_event("release", name)
         self.publish(training)
 
     def publish(self, training: TrainState) -> None:
-        """Have the run folder say what is held."""
+        """Act on what is held now, and have the run folder say it."""
+        self._refresh()
+        whole_epoch = training.row_epoch + 1
+        self.choices.due = {name: self.choices.due.get(name, whole_epoch) for name in self.choices.unmet}
         if training.writer:
             training.writer.describe(quarantined=list(self.held))
+
+    def state_dict(self) -> dict[str, Any]:
+        own = {name: getattr(self, name) for name in (*self.outlives_rollback, "dropped_from_batch")}
+        return own | self.choices.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for part in self.outlives_rollback:  # whose names an earlier release kept with their secrets
+            setattr(self, part, {as_stored(name): value for name, value in state.get(part, {}).items()})
+        self.dropped_from_batch = list(state.get("dropped_from_batch", ()))
+        self.choices.load_state_dict(state)
+        self._refresh()
+
+
+def _recorded(training: TrainState, names: Iterable[str]) -> tuple[set[str], set[str]]:
+    """Those of `names` that the run has trained on, and some of the names that it has recorded."""
+    if (writer := training.writer) is None:
+        return set(), set()
+    writer.wait()
+    history = writer.folder.history
+    found = {name for name in names if queries.indexes_named(history, "train", name.removeprefix("train/"))}
+    return found, {*queries.sample_names(history, most=10_000)}

@@ -17,7 +17,7 @@ import numpy as np
 import pandas as pd
 import yaml
 
-from ..data.names import crop_in_words
+from ..data.names import crop_in_words, without_index
 from ..errors import TrainlabWarning, format_names, is_system_error
 from .classifiers import Features, label_verdicts
 from .duplicates import Partner, weigh_partners
@@ -52,6 +52,15 @@ class _Set:
     inspected: bool = False
     sounds: Sounds | None = None  # of the samples that were inspected
     verdicts: pd.DataFrame | None = None  # on a classifier's labels, by name
+
+
+def _with_latest_endings(indexes: np.ndarray, names: list[str]) -> list[str]:
+    """The names, of which each that was recorded before its namesake was seen has the ending that it got then."""
+    if "#" not in "".join(names):
+        return names
+    named = list(zip(indexes.tolist(), names, strict=True))
+    full = {(index, without_index(name)): name for index, name in named if without_index(name) != name}
+    return [full.get(pair, pair[1]) for pair in named]
 
 
 def _to_inspect(level: np.ndarray) -> list[int]:
@@ -92,8 +101,13 @@ def _inspect(one: _Set, level: np.ndarray, options: Mapping[str, Any], progress:
         return []
     known, naming = np.full(len(dataset), None), Naming(dataset, one.by_position)
     known[one.indexes[inside]] = np.array(one.names, dtype=object)[inside]
-    known[list(inspection.names)] = list(inspection.names.values())
-    names = [own_name(dataset, index) or name or naming.name(index) for index, name in enumerate(known.tolist())]
+    for index, name in inspection.names.items():
+        if without_index(known[index] or "") != name:  # or the run has already told it from its namesakes
+            known[index] = name
+    names = [
+        name if name and own_name(dataset, index) is None else naming.name(index)
+        for index, name in enumerate(known.tolist())
+    ]
     places, findings = np.zeros(len(dataset), np.int64), Findings()
     places[looked] = np.arange(len(looked))
     inspection.weigh(findings, places, names, varied=one.verdicts is not None)
@@ -283,7 +297,8 @@ def rank_suspects(
     history, line = folder.history, folder.history.lineage()
     sets = {"train": _Set()}
     for role, records in read_records(history, line).items():
-        sets[role] = _Set(records, *identify(history, line, role, records))
+        indexes, names, codes = identify(history, line, role, records)
+        sets[role] = _Set(records, indexes, _with_latest_endings(indexes, names), codes)
     for role, dataset in (datasets or {}).items():
         if role.split("/")[0] in ("train", "valid"):
             sets.setdefault(role, _Set()).dataset = dataset

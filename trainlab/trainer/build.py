@@ -6,6 +6,7 @@
 __all__ = ['eval_sets', 'Components']
 
 # %% ../../nbs/trainer/build.ipynb #e532182b
+import functools
 import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,6 +22,7 @@ from ..config import EvalSet, TrainerConfig, choose_device, named_optimizers
 from ..data.hub import collate_for
 from ..data.inputs import Keys, parameters_of
 from ..data.labels import classes_of
+from ..data.names import as_stored
 from ..data.order import Cursor
 from ..data.seeds import kept_generators
 from ..data.shares import Share
@@ -29,6 +31,7 @@ from ..data.streams import Stream
 from ..deploy.runs import first_call
 from ..deploy.signature import Call
 from ..errors import TrainlabError, TrainlabWarning, format_names
+from ..hunt.census import Census
 from ..hunt.detectors import Collapse
 from ..hunt.guard import GuardPlugin
 from ..hunt.health import Health
@@ -143,20 +146,19 @@ class Components:
         self._plain_step_fn = config.train_step or Supervised(config.loss_fn, self.keys)
         self.step_fn = self._mixed(self._plain_step_fn)
         self.source = None if config.train is None else self._train_source()
-        validators, self.testers = self.evaluators(config.valid, "valid"), self.evaluators(config.test, "test")
+        validators, testers = self.evaluators(config.valid, "valid"), self.evaluators(config.test, "test")
         self.sources = sources = {"train": self.source} | {
             validator.prefix: validator.source for validator in validators
         }
-        self.review = [] if config.review is None else read_review(config.review)
+        decisions = [] if config.review is None else read_review(config.review)
+        self.review = [one._replace(sample=as_stored(one.sample)) for one in decisions]
         rejected = [one.full_name for one in self.review if one.decision == "exclude"]
-        self.quarantine = Quarantine(sources, [*exclusions_of(config.exclude), *rejected])
+        every_set = sources | {tester.prefix: tester.source for tester in testers}
+        self.quarantine = Quarantine(every_set, [*exclusions_of(config.exclude), *rejected], config.allow_unmatched)
         relabel(sources, self.review, classes_of(config.train), config.target_key)
         self.validators = [replace(one, left_out=self.quarantine.leaves_out) for one in validators]
-        self.read_log = ReadLog()
-        self.guard: GuardPlugin | None = None
-        if config.guard:
-            policies = Guard() if config.guard is True else config.guard
-            self.guard = GuardPlugin(policies, Health(config.checkpoint_every), self.quarantine)
+        self.testers = [replace(one, left_out=self.quarantine.leaves_out) for one in testers]
+        self.read_log, self.guard = ReadLog(), self._guard()
         self.monitor = _monitor(config, self.validators)
         last = None if config.keep_last == "all" else int(config.keep_last)
         self.keep = Keep(self.monitor.name, self.monitor.mode, config.keep_best, last)
@@ -175,12 +177,25 @@ class Components:
             self.ema,
             self._previews(),
         ]
-        standard += [self.scaler, self.read_log, self.quarantine, self.guard.health if self.guard else None, self.guard]
+        standard += [self.scaler, self.read_log, self.quarantine]
+        standard += [self.guard.health, self.guard, self.guard.census] if self.guard else []
         self.users_plugins = [config.plugins] if isinstance(config.plugins, Plugin) else config.plugins
         self.plugins: list[Plugin] = [*filter(None, standard), *self.users_plugins]
         _by_name(self.plugins)
         valid = {prefix: one.dataset for prefix, one in eval_sets(config.valid, "valid").items()}
         self.tracking = Tracking(as_trackers(config.trackers), {"train": config.train} | valid)
+
+    def _guard(self) -> GuardPlugin | None:
+        config = self.config
+        if not config.guard:
+            return None
+        policies = Guard() if config.guard is True else config.guard
+        losses = self.loss_module.modules() if self.loss_module else ()
+        binary = any(isinstance(one, nn.BCELoss | nn.BCEWithLogitsLoss) for one in losses)
+        is_meant = functools.partial(self.quarantine.leaves_out, "train")
+        census = Census(policies.max_dropped, self.keys, classes_of(config.train), binary, is_meant)
+        self.quarantine.on_leaving_out = census.count_dropped
+        return GuardPlugin(policies, Health(config.checkpoint_every), self.quarantine, census)
 
     def _move_to_device(self) -> None:
         for module in (self.config.model, self.loss_module, self.config.baseline):

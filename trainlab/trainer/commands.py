@@ -14,6 +14,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from ..data.names import as_stored
 from ..errors import TrainlabError, unknown_name
 from ..hunt.quarantine import Quarantine, as_names
 from ..loop.batches import DistributedBatches
@@ -99,6 +100,7 @@ class Commands:
 
     def inherit_quarantine(self, held: Mapping[str, str]) -> None:
         """Hold the samples that a parent run holds now, and no others."""
+        held = {as_stored(name): by for name, by in held.items()}
         self.left_out.release(self.state, [name for name in self.left_out.held if name not in held])
         self.left_out.held = dict(held)
         self.left_out.publish(self.state)
