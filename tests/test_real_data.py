@@ -5,6 +5,7 @@ import random
 import numpy as np
 import pytest
 import torch
+from ranks import on_ranks
 from torch import nn
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset
 
@@ -244,6 +245,27 @@ def test_a_quarantine_holds_when_urls_are_signed_afresh(tmp_path):
     assert torch.equal(run.sample(url(3))[0], Clips()[3][0])
 
 
+def on_two_ranks(root):
+    lost = trainer_for(root / "lost", Clips(bad=FEW, fault="nan", rare=FEW)).fit(2)
+    runs = [trainer_for(root / form, ALIKE[form](), 2).fit(3) for form in ("segments", "streamed segments")]
+    return stopped_for(lost), [(len(run.sample_losses().query("epoch == 3")), run.quarantined()) for run in runs]
+
+
+def test_ranks_agree_on_all_this(tmp_path):
+    for reason, outcomes in on_ranks(2, on_two_ranks, tmp_path):
+        assert "3 of the 3 samples of class 2" in reason and outcomes == [(119, ["3.wav#13"]), (119, ["3.wav"])]
+
+
+@pytest.mark.parametrize("form", ["joined", "segments", "a shuffled stream"])
+def test_so_do_a_rollback_and_a_fork(tmp_path, form):
+    options = {"guard": tl.Guard(on_bad="rollback"), "plugins": [Tracker()], "accumulate": 2}
+    (trainer := trainer_for(tmp_path / "run", ALIKE[form](), 2, **options)).fit(1)
+    child = trainer.fork(0, tmp_path / "fork")
+    assert child.fit(1).status == "finished"
+    for one in (trainer, child):
+        assert len(one.run.sample_losses()) == 119 and one.config.plugins[0].missed(1) == [13]
+
+
 # Names that match nothing
 
 IN_DATA = "data/{}.wav".format
@@ -284,14 +306,31 @@ def test_a_short_run_on_a_short_stream_refuses_too(tmp_path):
 
 @pytest.mark.parametrize("form", ["listed", "few items", "many items"])
 def test_a_name_may_leave_off_the_folders_in_front(tmp_path, form):
-    trainer_for(tmp_path, UNLISTED[form](), exclude=["3.wav"], plugins=[tracker := Tracker()]).fit(1)
-    assert tracker.missed(1) == [3]
+    trainer = trainer_for(tmp_path, UNLISTED[form](), exclude=["3.wav"], plugins=[tracker := Tracker()])
+    trainer.quarantine("7.wav")
+    assert trainer.fit(1).quarantined() == ["data/7.wav"] and tracker.missed(1) == [3, 7]
 
 
 def test_a_review_of_other_samples_is_refused(tmp_path):
     (table := tmp_path / "review.csv").write_text("sample,set,decision\n003.flac,train,exclude\n")
     with pytest.raises(tl.TrainlabError, match="did you mean '003.wav'"):
         trainer_for(tmp_path / "run", Named(), review=table).fit(1)
+
+
+@pytest.mark.filterwarnings("ignore:Left out")
+def test_an_audits_list_may_name_files_that_have_no_partner(tmp_path):
+    noise = np.random.default_rng(0).normal(size=(9, 8000)) / 10
+    for at in range(8):
+        tl.audio.write_audio(tmp_path / f"noisy/{at}.wav", noise[at] + noise[8] / 10, 16000)
+        tl.audio.write_audio(tmp_path / f"clean/{at or 'lost'}.wav", noise[at] * (at != 5), 16000)
+    folders = tmp_path / "noisy", tmp_path / "clean"
+    listed = tl.write_exclusions(tl.audit(*folders, progress=False), tmp_path / "exclude.txt")
+    assert {"0.wav", "lost.wav", "5.wav"} <= {*tl.read_exclusions(listed)}
+    model, options = nn.PReLU(), {"exclude": listed, "run_dir": tmp_path / "run", "progress": False}
+    trainer = tl.Trainer(
+        model, nn.L1Loss(), torch.optim.SGD(model.parameters()), train=tl.PairedAudio(*folders), **options
+    )
+    assert "5.wav" not in {*trainer.fit(1).sample_losses()["sample"]}
 
 
 def test_one_list_serves_every_fold_and_the_test_set(tmp_path):

@@ -1,6 +1,7 @@
 """Shards and webdataset pipelines under the real Trainer: exact resume, and hunting by key."""
 
 import random
+import tarfile
 
 import numpy as np
 import pytest
@@ -100,6 +101,19 @@ def test_bad_samples_are_incidents_under_their_keys(kind, tmp_path):
     assert "06.tar has no field y.npy" in " ".join(incidents["message"])
     assert incidents["samples"].value_counts().tolist() == [2, 2, 2]  # then they are quarantined
     assert set(run.suspects().query("flagged")["sample"]) >= set(kinds)
+
+
+@pytest.mark.parametrize("kind", [tl.Shards, tl.ShardStream])
+def test_a_sample_that_is_only_a_link_is_not_passed_over(kind, tmp_path):
+    (tmp_path / "a.txt").write_text("the same words")
+    (tmp_path / "b.txt").hardlink_to(tmp_path / "a.txt")
+    with tarfile.open(tmp_path / "linked.tar", "w") as archive:
+        for name in ("a.txt", "b.txt"):
+            archive.add(tmp_path / name, name)
+    with pytest.raises(tl.TrainlabError, match="b.txt.*partial=True"):
+        list(kind(tmp_path / "linked.tar", cache=False))
+    with pytest.warns(tl.TrainlabWarning, match="b.txt"):
+        assert [one["__key__"] for one in kind(tmp_path / "linked.tar", cache=False, partial=True)] == ["a"]
 
 
 def test_the_audio_checks_reach_into_shards(tmp_path):

@@ -148,12 +148,11 @@ class Naming:
 
     def compare(self, batch: Batch) -> None:
         """Tell the samples of a batch from those before that came with the same names."""
-        names, first_with = batch.names, self._first_with
-        own = [*map(self.identity, batch.indexes)]
-        for name, number in zip(names, own, strict=True):
-            first = first_with.setdefault if len(first_with) < _MOST_COMPARED else first_with.get
-            if first(hash(name), number) != number:
-                self.seen_twice.add(name)
+        names, own = batch.names, self._identities.take(batch.indexes, mode="wrap").tolist()
+        first_with = self._first_with.setdefault if len(self._first_with) < _MOST_COMPARED else self._first_with.get
+        firsts = [*map(first_with, map(hash, names), own)]
+        if firsts != own:
+            self.seen_twice.update(name for name, at, first in zip(names, own, firsts, strict=True) if at != first)
         if not self.seen_twice.isdisjoint(names):
             batch.given_names = [
                 f"{name}#{number}" if name in self.seen_twice else name for name, number in zip(names, own, strict=True)

@@ -45,7 +45,10 @@ class _Catalog:
         if damage and not partial:
             others = [label for label, index in zip(self.labels, self.indexes, strict=True) if index.damage][1:]
             raise DamagedShard(damage[0] + f" Also damaged: {format_names(others, 10)}." * bool(others))
-        for words in [*damage, *(index.note for index in self.indexes if index.note)]:
+        links = [index.note for index in self.indexes if index.note]
+        if links and not partial:
+            raise TrainlabError(f"{links[0]} Pass partial=True to go without them.")
+        for words in [*damage, *links]:
             warnings.warn(words.partition(" Copy it again")[0], TrainlabWarning, stacklevel=3)
         self.starts = list(itertools.accumulate(map(len, self.indexes), initial=0))
         if not self.starts[-1]:
@@ -113,7 +116,7 @@ class Shards(Dataset[Any]):
         mono: Whether sound is mixed down to one channel, of shape (time,).
         image_mode: "RGB" or "L" gives images as floats from 0 to 1. None keeps their stored numbers, as masks need.
         decoders: Your own functions of a field's bytes, by the field's name or its extension.
-        partial: Whether a damaged shard gives a warning and its whole samples, in place of an error.
+        partial: Whether a shard with damage or links gives a warning and its whole samples, in place of an error.
         cache: The folder for the index and for downloads. True uses the user's cache. False keeps no index, and
             downloads still go to the user's cache.
         cache_gb: The most gigabytes of downloads to keep. None takes `TRAINLAB_CACHE_GB`, or else 20.

@@ -24,7 +24,7 @@ from .fields import MOST_BYTES, Decoder, Fields, Selection
 from .remote import Downloads
 from .streams import Deferred, DeferringStream
 from .tars import DamagedShard, Shard, ShardPaths, find_shards, links_note, members, shard_labels
-from ..errors import TrainlabWarning
+from ..errors import TrainlabError, TrainlabWarning
 
 # %% ../../nbs/data/shardstreams.ipynb #800a3461
 Files = dict[str, InnerFile]
@@ -50,6 +50,8 @@ def shard_samples(
             raise
         warnings.warn(str(error).partition(" Copy it again")[0], TrainlabWarning, stacklevel=1)
         return
+    if links and not partial:
+        raise TrainlabError(f"{links_note(path, links)} Pass partial=True to go without them.")
     if links:
         warnings.warn(links_note(path, links), TrainlabWarning, stacklevel=1)
     if files:
@@ -77,7 +79,7 @@ class ShardStream(DeferringStream):
         mono: Whether sound is mixed down to one channel, of shape (time,).
         image_mode: "RGB" or "L" gives images as floats from 0 to 1. None keeps their stored numbers, as masks need.
         decoders: Your own functions of a field's bytes, by the field's name or its extension.
-        partial: Whether a damaged shard gives a warning and its whole samples, in place of an error.
+        partial: Whether a shard with damage or links gives a warning and its whole samples, in place of an error.
         shuffle: The number of samples in a buffer through which they are shuffled; the shards then come in a random
             order too. 0 keeps the stored order, and True means 1,000.
         select: A function that is given each sample's name, and says whether to use it. None uses all.

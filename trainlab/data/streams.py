@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_convert
 
-from .batches import Batch, Failure, Loaded, sample_name
+from .batches import Batch, Failure, Loaded, sample_name, stored_name
 from .loading import seed_collate, tell_epoch, torch_threads
 from .names import Crop, with_crop
 from .order import Cursor, OwnGenerators, Request, generators_of, length_of, samplers_of
@@ -88,14 +88,14 @@ def _names_in(batch: Any, size: int) -> list[str]:
         return []
     for key in ("path", "__key__", "cuts", "cut"):
         if length_of(batch.get(key)) == size and not isinstance(batch[key], str | torch.Tensor):
-            return [scrubbed(str(getattr(one, "id", one))) for one in batch[key]]
+            return [stored_name(str(getattr(one, "id", one))) for one in batch[key]]
     return _names_in(batch.get("supervisions"), size)
 
 
 def _name_of(position: int, item: Any) -> str:
     if isinstance(item, Mapping) and "path" not in item and "__key__" in item:
-        return scrubbed(str(item["__key__"]))
-    return scrubbed(item.name) if isinstance(item, Deferred) else sample_name(None, position, item)
+        return stored_name(str(item["__key__"]))
+    return stored_name(item.name) if isinstance(item, Deferred) else sample_name(None, position, item)
 
 # %% ../../nbs/data/streams.ipynb #78b4756a
 def digest_of(item: Any) -> str:

@@ -30,7 +30,10 @@ from ..loop.plugins import Plugin, Status, TrainState
 # %% ../../nbs/hunt/census.ipynb #d12e3ca1
 def _target_of(data: Any, keys: Keys) -> Any:
     if type(data) in (list, tuple):  # which may end in the samples' names
-        return next((part for part in data[:0:-1] if isinstance(part, torch.Tensor)), None)
+        for part in data[:0:-1]:
+            if isinstance(part, torch.Tensor):
+                return part
+        return None
     if isinstance(data, Mapping):
         return next((data[key] for key in (keys.target, "label", "labels") if key in data), None)
     with suppress(TrainlabError):
@@ -193,9 +196,12 @@ class Census(Plugin):
 
     state_key = "Census"
     JUDGED_EVERY = 20  # dropped samples
+    BLOCK = 4096
 
     now: Headcount
     last: Headcount | None  # of the epoch before
+    _names: list[str]
+    _labels: list[int]
     has_classes: bool
     outputs: int | None  # how many the model has for each sample, or 0 if that cannot be seen
 
@@ -215,21 +221,30 @@ class Census(Plugin):
         count.from_start |= not loaded.request.offset
         for batch in loaded.batches:
             count.total += len(batch.indexes)
-            if batch.given_names:
-                count.add_names(batch.given_names)
+            self._names += batch.given_names or ()
             if origins := attempt.batches.source.origins(loaded.request, batch.indexes):
                 count.origins.update(itertools.chain.from_iterable(origins))
             if self.has_classes:
                 self._count_classes(attempt, batch)
+        if len(self._names) + len(self._labels) > self.BLOCK:
+            self._catch_up()
+
+    def _catch_up(self) -> Headcount:
+        """This epoch's count, with the names and labels that were put by to be counted in one go."""
+        self.now.add_names(self._names)
+        self.now.classes.update(self._labels)
+        self.has_classes &= len(self.now.classes) <= _MOST_GROUPS
+        self._names, self._labels = [], []
+        return self.now
 
     def _count_classes(self, attempt: Attempt, batch: Batch) -> None:
         phase = attempt.committed[-1]
         if batch.data is None:  # another rank's
-            self.now.classes.update(map(int, phase.votes.get(batch.place, ())[::3]))
-        elif (labels := classes_in(batch, self.keys)) is None or len(self.now.classes) > _MOST_GROUPS:
+            self._labels += map(int, phase.votes.get(batch.place, ())[::3])
+        elif (labels := classes_in(batch, self.keys)) is None:
             self.has_classes = False
         else:
-            self.now.classes.update(labels if isinstance(labels[0], int) else itertools.chain(*labels))  # type: ignore[arg-type]
+            self._labels += labels if isinstance(labels[0], int) else itertools.chain(*labels)  # type: ignore[arg-type]
             if self.outputs is None:
                 output = phase.results[0].output if phase.results else None
                 self.outputs = output.shape[1] if isinstance(output, torch.Tensor) and output.ndim == 2 else 0
@@ -249,10 +264,10 @@ class Census(Plugin):
             key = index if isinstance(source, Loader) else f"{loaded.request.epoch}/{index}"
             (self.now.excused if self.is_meant(sample.name) else self.now.dropped)[key] = sample
         if before // self.JUDGED_EVERY != len(self.now.dropped) // self.JUDGED_EVERY:
-            self._stop_if_lost(state, self.now, "midway")
+            self._stop_if_lost(state, self._catch_up(), "midway")
 
     def on_epoch(self, training: TrainState) -> None:
-        self._stop_if_lost(training, self.now, "epoch")
+        self._stop_if_lost(training, self._catch_up(), "epoch")
         self.last, self.now = self.now, Headcount(depth=self.now.depth)
 
     def on_end(self, training: TrainState) -> None:
@@ -261,6 +276,7 @@ class Census(Plugin):
             training.note(f"The run is not counted as finished. {reason}")
 
     def _at_goal(self, training: TrainState) -> str | None:
+        self._catch_up()
         if self.last is None:
             return self._loss(training, self.now, "goal")
         is_mended = self.now.total and not self.now.dropped
@@ -336,11 +352,11 @@ class Census(Plugin):
         return self.outputs or max(highest, 2 * self.binary)
 
     def state_dict(self) -> dict[str, Any]:
-        counts = {"now": self.now.state_dict(), "last": self.last and self.last.state_dict()}
+        counts = {"now": self._catch_up().state_dict(), "last": self.last and self.last.state_dict()}
         return counts | {"has_classes": self.has_classes, "outputs": self.outputs}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.now = Headcount.of(state.get("now", {}))
+        self.now, self._names, self._labels = Headcount.of(state.get("now", {})), [], []
         self.last = Headcount.of(state["last"]) if state.get("last") else None
         self.has_classes, self.outputs = state.get("has_classes", True), state.get("outputs")
 

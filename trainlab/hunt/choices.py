@@ -52,6 +52,14 @@ class Choices:
         elif name not in self.met and (name in self.quarantined or not self.allow_unmatched):
             self.awaited.setdefault(file_stem(name), []).append(name)
 
+    def as_in_tables(self) -> set[str]:
+        """The excluded names, and the names that their samples have in the run's tables."""
+        names = {*self.excluded}
+        for match in filter(None, (self.matcher.find(name, strict=False) for name in self.excluded)):
+            namesakes = self.matcher.rosters[match.role].namesakes.get(match.name, ())
+            names.update(f"{match.role}/{name}" for name in {match.name, *namesakes} - names)
+        return names
+
     @property
     def unmet(self) -> list[str]:
         """The awaited names that no sample has had so far."""

@@ -337,6 +337,8 @@ class GuardPlugin(Plugin):
         source, seen = attempt.batches.source, loaded.request.offset + len(loaded.names)
         size = len(source.dataset) if isinstance(source, Loader) else None
         by_guard = [name for name, by in self.quarantine.held.items() if by == "guard"]
+        if size is None:  # one sample of a stream may have been held at many places
+            by_guard = [name for name in by_guard if not name.isdecimal()]
         if finding.names and (excess := self.limit.excess(by_guard, seen, size, self.census.is_meant)):
             state.halt(f"{excess} The last: {message}")
         if found.culprits or found.verdict == DATA:

@@ -19,8 +19,10 @@ from torch.utils.data import ConcatDataset
 
 from ..data.batches import Batch
 from ..data.loading import Loader, torch_threads
+from ..data.manifest import Manifest
 from ..data.names import composed, roots_of, without_index
 from ..data.order import Cursor, Order
+from ..data.pairs import PairedAudio
 from ..data.seeds import kept_generators
 from ..data.sources import Source
 from ..data.streams import Stream
@@ -110,6 +112,15 @@ class Roster:
         roster.fill()
         return roster
 
+    @functools.cached_property
+    def unused(self) -> set[str]:
+        """The files that the set's datasets have passed over themselves, and that an audit flags."""
+        names: list[str] = []
+        for root in roots_of(self.source.dataset):
+            if isinstance(root, PairedAudio | Manifest):
+                names += root.unpaired if isinstance(root, PairedAudio) else root.left_out
+        return {*map(composed, names)}
+
 # %% ../../nbs/hunt/matching.ipynb #2a151b7e
 def file_stem(name: str) -> str:
     """The last part of a name in lower case, without its extension."""
@@ -183,8 +194,17 @@ class Matcher:
             raise TrainlabError(f"'{name}' could mean several samples of the {role} set. Name those meant: {choices}.")
         return Match(role, found[0])
 
+    def in_full(self, name: str) -> str:
+        """`name` with the folders in front that the user has left off, if any."""
+        match = self.find(name, strict=False)
+        if not (match and match.name.endswith(f"/{composed(name)}")):
+            return name
+        return match.name if match.role == "train" else f"{match.role}/{match.name}"
+
     def is_outside(self, name: str) -> bool:
-        """Whether `name` is a sample's that is in none of the sets, but is in a dataset that they are subsets of."""
+        """Whether a `name` that no set has is known all the same: it is in another fold, or its file is unusable."""
+        if any(composed(name) in roster.unused for roster in self.rosters.values()):
+            return True
         wholes = (roster.whole for roster in self.rosters.values())
         return any(without_index(composed(name)) in (whole.names or ()) for whole in wholes if whole)
 

@@ -128,7 +128,7 @@ class Quarantine(Plugin):
             if held in self.identities:
                 if _identity(attempt, index) in self.identities[held]:
                     return True
-            elif composed(held) == composed(name) and not is_place:
+            elif isinstance(source, Loader) and composed(held) == composed(name):
                 return True
             if _is_plainly_bad(attempt, index):  # as it is if it has moved, or is augmented afresh
                 return True
@@ -210,7 +210,7 @@ class Quarantine(Plugin):
     def on_start(self, training: TrainState) -> None:
         self.publish(training)
         if writer := training.writer:
-            excluded = {*self.choices.excluded}
+            excluded = self.choices.as_in_tables()
             writer.later(lambda _: writer.folder.keep_exclusions(excluded))
 
     def on_rollback(self, training: TrainState) -> None:
@@ -253,12 +253,18 @@ class Quarantine(Plugin):
         if unknown:
             raise self.choices.refusal(unknown)
 
+    def _spelled(self, name: str, typed: bool) -> str:
+        """A name as it is held, or is to be held."""
+        if typed and composed(name) not in self._held_as:
+            name = self.choices.matcher.in_full(name)
+        return self._held_as.get(composed(name), name)
+
     def hold(self, training: TrainState, names: Iterable[str], by: str) -> None:
         """Put samples in quarantine, and record it. The user takes over those that the guard holds."""
-        names = [self._held_as.get(composed(name), name) for name in dict.fromkeys(names)]
-        names = [name for name in names if self.held.get(name) not in (by, "user")]
         if by == "user":
-            self._require_known(training, names)
+            self._require_known(training, names := list(names))
+        names = [*dict.fromkeys(self._spelled(name, typed=by == "user") for name in names)]
+        names = [name for name in names if self.held.get(name) not in (by, "user")]
         for name in names:
             self.held[name] = by
             # The guard's belongs to the step in hand, which a resume from this step's checkpoint takes again.
@@ -268,9 +274,9 @@ class Quarantine(Plugin):
 
     def release(self, training: TrainState, names: Iterable[str]) -> None:
         """Let samples back in, with a clean record."""
-        for name in (names := list(dict.fromkeys(self._held_as.get(composed(name), name) for name in names))):
+        for name in (names := list(dict.fromkeys(self._spelled(name, typed=True) for name in names))):
             if name not in self.held:
-                listed = composed(name) in self.choices.excluded
+                listed = composed(name) in {*self.choices.excluded, *map(self.choices.matcher.in_full, self.exclude)}
                 cause = "is on the exclusion list: take it off that" if listed else "is not in quarantine"
                 raise TrainlabError(f"{name} {cause}.")
         for name in names:
