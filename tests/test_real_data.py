@@ -102,6 +102,20 @@ def test_a_lost_class_stops_the_run(tmp_path, fault, rare, form):
     assert "class 2" in stopped_for(run) and run.step == 15
 
 
+@pytest.mark.parametrize(("outputs", "rare"), [(3, FEW), (2, ())])
+def test_so_it_does_with_a_step_that_gives_only_its_loss(tmp_path, outputs, rare):
+    def fitted(name, **options):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, outputs))
+        options |= {"train": Clips(bad=FEW, rare=rare), "run_dir": tmp_path / name, "progress": False}
+        options["train_step"] = lambda model, batch: nn.functional.cross_entropy(model(batch[0]), batch[1])
+        return tl.Trainer(model, None, torch.optim.Adam(model.parameters()), **options).fit(1)
+
+    run, meant = fitted("run"), fitted("meant", exclude=FEW, guard=False)
+    assert "class 2" in stopped_for(run) if rare else run.status == "finished"
+    torch.testing.assert_close(run.weights("latest"), meant.weights("latest"), atol=0, rtol=0)
+
+
 def test_so_it_does_in_a_stream(tmp_path):
     assert "class 2" in stopped_for(trainer_for(tmp_path, Streamed(Clips(bad=FEW, fault="nan", rare=FEW))).fit(3))
 
