@@ -11,6 +11,7 @@ import itertools
 import os
 import random
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from typing import Any
@@ -23,7 +24,7 @@ from .fields import MOST_BYTES, Decoder, Fields, Selection
 from .remote import Downloads
 from .streams import Deferred, DeferringStream
 from .tars import DamagedShard, Shard, ShardPaths, find_shards, links_note, members, shard_labels
-from ..errors import TrainlabWarning
+from ..errors import TrainlabError, TrainlabWarning
 
 # %% ../../nbs/data/shardstreams.ipynb #800a3461
 Files = dict[str, InnerFile]
@@ -49,6 +50,8 @@ def shard_samples(
             raise
         warnings.warn(str(error).partition(" Copy it again")[0], TrainlabWarning, stacklevel=1)
         return
+    if links and not partial:
+        raise TrainlabError(f"{links_note(path, links)} Pass partial=True to go without them.")
     if links:
         warnings.warn(links_note(path, links), TrainlabWarning, stacklevel=1)
     if files:
@@ -76,7 +79,7 @@ class ShardStream(DeferringStream):
         mono: Whether sound is mixed down to one channel, of shape (time,).
         image_mode: "RGB" or "L" gives images as floats from 0 to 1. None keeps their stored numbers, as masks need.
         decoders: Your own functions of a field's bytes, by the field's name or its extension.
-        partial: Whether a damaged shard gives a warning and its whole samples, in place of an error.
+        partial: Whether a shard with damage or links gives a warning and its whole samples, in place of an error.
         shuffle: The number of samples in a buffer through which they are shuffled; the shards then come in a random
             order too. 0 keeps the stored order, and True means 1,000.
         select: A function that is given each sample's name, and says whether to use it. None uses all.
@@ -111,7 +114,8 @@ class ShardStream(DeferringStream):
             with suppress(DamagedShard), closing(members(path, within=2**21)) as found:
                 firsts += [member.key for member in itertools.islice(found, 1)]
         alike = len(set(firsts)) < len(firsts)
-        self._prefixes = [f"{label}/" * alike for label in shard_labels(self.paths)]
+        self._labels = shard_labels(self.paths)
+        self._prefixes = [f"{label}/" * alike for label in self._labels]
 
     def _item(self, key: str, shard: str, files: Files) -> Any:
         return self._selection.item(key, shard, files)
@@ -123,15 +127,22 @@ class ShardStream(DeferringStream):
             shards: The positions in `paths` of the shards to read. None reads them all.
         """
         for number in range(len(self.paths)) if shards is None else shards:
+            uses = Counter[str]()
             for key, files in shard_samples(self.paths[number], self._selection.wants, self.partial):
-                name = self._prefixes[number] + key
+                uses[key] += 1
+                name = self._prefixes[number] + key + f"#{uses[key]}" * (uses[key] > 1)
                 if self.select is None or self.select(name):
                     yield name, key, str(self.paths[number]), files
+
+    def _deferred_of(self, shards: Iterable[int]) -> Iterator[Deferred]:
+        for number in shards:
+            for place, (name, *stored) in enumerate(self.named_files([number])):
+                yield Deferred(name, functools.partial(self._item, *stored), self._labels[number], place)  # type: ignore[arg-type]
 
     def deferred(self) -> Iterator[Deferred]:
         shards, worker = list(range(len(self.paths))), get_worker_info()
         shards = shards[worker.id :: worker.num_workers] if worker else shards
-        samples = (Deferred(one[0], functools.partial(self._item, *one[1:])) for one in self.named_files(shards))
+        samples = self._deferred_of(shards)
         if not self.shuffle:
             return samples
         generator = random.Random(int(torch.randint(2**62, (), device="cpu")))
