@@ -156,10 +156,8 @@ def test_a_run_that_has_lost_files(trained, tmp_path):
         print(run.options)
 
 
-def test_warnings(trained, tmp_path):
-    with pytest.warns(tl.TrainlabWarning, match="pass checkpoint='best'"):
-        trainer_for(trained.run.path).validate()
-    with pytest.warns(tl.TrainlabWarning, match="No sample is called 46/99.wav"):
+def test_an_exclusion_of_nothing(tmp_path):
+    with refused("No sample is called '46/99.wav'"):
         trainer_for(tmp_path, exclude=["46/99.wav"]).fit(steps=1)
 
 

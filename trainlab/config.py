@@ -297,6 +297,13 @@ class TrainerConfig:
         record=_names_checksum,
         recipes=Maybe(str),
     )
+    allow_unmatched: bool = _data(
+        False,
+        "Whether exclude and review may leave out samples that this run does not have, as a list that was made for "
+        "more data does. Otherwise a name that matches no sample is an error.",
+        OnResume.FREE,
+        recipes=True,
+    )
     review: Any = _data(
         None,
         "The path of a table of samples to leave out or relabel, as run.review.export() writes it.",

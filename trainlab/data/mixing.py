@@ -21,7 +21,7 @@ from torch.utils.data import Dataset
 from ..audio.io import AudioError, std_scale
 from .augment import Augmentation, _coloured_noise, _random_filter, _replayed, _swell
 from .clips import _Clips
-from .names import note_crop
+from .names import distinct_samples, note_crop
 from ..errors import TrainlabError
 
 # %% ../../nbs/data/mixing.ipynb #8fba9b1b
@@ -228,3 +228,8 @@ class MixedAudio(Dataset[tuple[torch.Tensor, torch.Tensor]]):
 
 def _is_range(values: Sequence[float], lowest: float, highest: float) -> bool:
     return np.shape(values) == (2,) and lowest <= values[0] <= values[1] <= highest
+
+# %% ../../nbs/data/mixing.ipynb #4c92a805
+@distinct_samples.register
+def _distinct_samples(dataset: MixedAudio) -> int | None:
+    return len(dataset.names) if type(dataset).sample_id is MixedAudio.sample_id else None

@@ -370,7 +370,7 @@ class Trainer:
     # Steering. Each change takes effect between steps, is recorded, and survives a resume.
 
     def save(self) -> None:
-        """Write a checkpoint of the step that training is at."""
+        """Write a checkpoint of the step that training is at, with any edits to the weights. It is never pruned."""
         if self.engine and not self.live and not self.engine.checkpointer.is_saved:
             raise TrainlabError(
                 f"Training broke off inside step {self.step}, which cannot be resumed from. The model still holds "

@@ -64,9 +64,9 @@ class Commands:
         self.stop()
 
     def save(self) -> None:
-        """Write a checkpoint now."""
+        """Write a checkpoint now, which is never pruned."""
         self.state.record_event("save")
-        self.checkpointer.save()
+        self.checkpointer.save(lasting=True)
 
     def validate(self) -> Scores:
         """Validate now, without steering."""

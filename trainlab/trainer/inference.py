@@ -39,8 +39,8 @@ def score(components: Components, role: str, dataset: Any, weights: AbstractCont
     if (given := getattr(config, role) if dataset is None else dataset) is None:
         raise TrainlabError(f"There is no {role} set. Pass one to this call, or as {role}= to the Trainer.")
     with weights:
-        own = role == "valid" and given is config.valid
-        for evaluator in components.validators if own else components.evaluators(given, role):
+        own = components.validators if role == "valid" else components.testers
+        for evaluator in own if given is getattr(config, role) else components.evaluators(given, role):
             if said := about_padding(components, evaluator.source, evaluator.step_fn):
                 warnings.warn(said, TrainlabWarning, stacklevel=3)
             evaluator.score(config.model, scores)

@@ -20,12 +20,11 @@ from typing import Any
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ..config import TrainerConfig, choose_device
-from ..data.names import shared_names
 from ..data.seeds import kept_generators
 from ..data.sources import caveat
 from ..data.spawning import refuse_while_spawning
 from ..data.traces import without_trace
-from ..errors import TrainlabError, TrainlabWarning, format_names
+from ..errors import TrainlabError, TrainlabWarning
 from ..loop.batches import check_sets
 from ..loop.distributed import Distributed, join
 from ..loop.goals import Goal
@@ -134,11 +133,6 @@ def _warn_of_surprises(engine: Engine) -> None:
             for one in given
             if not isinstance(one, ReduceLROnPlateau)
         ]
-    if shared := shared_names(getattr(engine.batches.source, "dataset", None)):
-        notes.append(
-            f"Samples of more than one of the joined datasets are called {format_names(shared, 3)}, so their losses "
-            "and quarantines would be taken for one sample's. Have sample_id say which dataset a sample is from."
-        )
     notes.append(about_padding(components, engine.batches.source, components.step_fn))
     for validator in components.validators:
         inherited = not config.valid_collate_fn and validator.source.collate_fn is engine.batches.source.collate_fn
