@@ -213,6 +213,35 @@ def test_steering(notebook_of, lab_folder):
     assert tl.Run.open(lab_folder / "steered-fork").step == 44
 
 
+DIVERGED = """
+trainer = tl.recipe('denoise', run_dir='diverged', steps=500, validate_every='400 steps', batch_size=2, threads=1)
+trainer.advance(36)
+trainer.set_lr(1e4, now=True)
+trainer.fit()
+"""
+
+
+def test_an_undo_does_not_make_a_diverged_checkpoint_healthy(notebook_of, lab_folder):
+    panel = Panel(notebook_of(DIVERGED).run("diverged"))
+    run = tl.Run.open(lab_folder / "diverged")
+    panel.until(lambda: run.step > 36 and run.status == "stopped" and len(run.incidents()))
+    there, last = run.checkpoints()["file"].tolist(), run.step
+    panel.button("Learning rate, roll back, fork…").click()
+    chosen = panel.root.get_by_label("Checkpoint").locator("option:checked")
+    expect(chosen).to_have_text("step 0 (last healthy)")
+    panel.button("Roll back").click()
+    panel.button("Yes, roll back").click()
+    expect(panel.root).to_contain_text("Rolled back to step 0")
+    panel.button("Undo roll back").click()
+    expect(panel.root).to_contain_text("Undone.")
+    expect(chosen).to_have_text("step 0 (last healthy)")
+    assert run.step == last and {*there} <= {*run.checkpoints()["file"]}
+    panel.root.get_by_placeholder("options, such as").fill("steps=3")
+    panel.button("Fork").click()
+    expect(panel.root.locator(".tl-panel .tl-status")).to_have_text("finished")
+    assert tl.Run.open(lab_folder / "diverged-fork").incidents().empty
+
+
 HEARD = """
 pairs = tl.PairedAudio('noisy', 'clean', seconds=0.25)
 model = nn.PReLU()

@@ -69,13 +69,15 @@ def checkpoint_choices(folder: RunFolder) -> tuple[dict[int, str], int | None]:
     about, history = folder.about(), folder.history
     keep, line = Keep(**about.get("keep", {})), history.lineage()
     scores, healthy = folder.scores(keep.monitor), about.get("healthy", [0, 0])[1]
-    best = next((at.step for at in keep.ranked(scores)), None)
+    scores = dict(sorted(scores.items()))
+    shown = {at.step: at for at in scores}  # A step stands for its latest checkpoint, which may have edited weights.
+    best = next((at.step for at in keep.ranked({at: scores[at] for at in shown.values()})), None)
     ailments = (
         one for one in queries.incidents(history) if one.kind in _AILMENTS or one.detail.get("verdict") == "model state"
     )
     ailing = [one.step for one in ailments if line.holds(one.branch, one.step) and one.step > max(healthy, best or 0)]
     labels = {}
-    for at, score in sorted(scores.items()):
+    for at, score in scores.items():
         notes = ["best"] * (at.step == best) + ["last healthy"] * (at.step == healthy and "healthy" in about)
         notes += ["after trouble"] * (at.step >= min(ailing, default=math.inf))
         notes += [f"{keep.monitor} {words(score)}"] * (score is not None)

@@ -159,6 +159,12 @@ def _usual_rows(shards: Shards, field: int) -> int:
     return max(rows, key=rows.count)
 
 # %% ../../../nbs/recipes/mesh/data.ipynb #021865c4
+def _endings(role: str, name: str) -> list[str]:
+    """The ways in which `exclude` may name a mesh: with or without its set and its folders."""
+    parts = name.split("/")
+    return [prefix + "/".join(parts[start:]) for prefix in ("", f"{role}/") for start in range(len(parts))]
+
+
 class MeshData:
     """The `train` and `valid` sets and the `space` for the `data.*` options. `exclude` stays out of all statistics."""
 
@@ -170,8 +176,8 @@ class MeshData:
         else:
             self._prepare(_read_meshes(self.path, options["unit"], self._cache), options)
         left_out = set(exclude)
-        self._used = [at for at, name in enumerate(self.train.names) if left_out.isdisjoint((name, f"train/{name}"))]
-        self.odd = [row for row in self._odd_meshes() if left_out.isdisjoint((row[1], f"{row[0]}/{row[1]}"))]
+        self._used = [at for at, name in enumerate(self.train.names) if left_out.isdisjoint(_endings("train", name))]
+        self.odd = [row for row in self._odd_meshes() if left_out.isdisjoint(_endings(*row[:2]))]
         if self.odd:
             message = (
                 f"The edges of {format_names([name for _, name, _ in self.odd], 10)} are unlike the other meshes'."
