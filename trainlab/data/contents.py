@@ -22,6 +22,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Subset
 
+from ..store.secrets import scrubbed_data
+
 # %% ../../nbs/data/contents.ipynb #c612d149
 class HeldTable(NamedTuple):
     """A dataset's table, the `rows` of it that are used, and the `folders` in which the files it names may lie."""
@@ -233,6 +235,8 @@ def summaries_of(data: Any) -> dict[str, dict[str, Any]]:
     """The summary of each table of a dataset's that can be read."""
     summaries = {}
     for name, table in tables_in(data):
+        if name and isinstance(table.values, dict | list | tuple) and len(table.values) <= 32:  # It may hold a login.
+            table = table._replace(values=scrubbed_data({name: table.values})[name])
         with suppress(TypeError, ValueError, RuntimeError, IndexError):  # It holds something that NumPy does not take.
             summaries[name] = summary_of(table)
     return summaries

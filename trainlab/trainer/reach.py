@@ -70,6 +70,15 @@ _WHOLE = {"items", "values", "get", "DICT_MERGE", "BINARY_SUBSCR"}  # the ways t
 _OWN_FIELDS = MODULE_FIELDS | {"_compiled_call_impl"}
 
 
+def _setting(name: str, value: Any) -> Any:
+    """A value as it may be stored. Text may be a password under any name, so only its checksum is."""
+    if not isinstance(value, str):
+        return redacted(value, name.rpartition(".")[2])
+    for part in name.split("."):  # A secret that is replaced by another is no change.
+        value = redacted(value, part)
+    return f"text {zlib.crc32(value.encode(errors='replace')):08x}"
+
+
 class _Reach:
     def __init__(self, settings: bool, words: Collection[str]) -> None:
         self.settings, self.words, self.seen = settings, {*words}, dict[int, Any]()
@@ -77,7 +86,7 @@ class _Reach:
     def visit(self, name: str, thing: Any, depth: int) -> Iterator[tuple[str, Any]]:
         if isinstance(thing, bool | int | float | str | Enum | np.number | None):
             if self.settings:
-                yield name, redacted(thing, name.rpartition(".")[2])
+                yield name, _setting(name, thing)
         elif isinstance(thing, Tensor | np.ndarray):
             if self.settings and not isinstance(thing, nn.Parameter) and np.prod(thing.shape) <= _MOST_VALUES:
                 with suppress(TypeError, ValueError, RuntimeError):  # It does not hold plain numbers.

@@ -8,6 +8,7 @@ __all__ = ['trainer_options', 'declare', 'code_of', 'lacks_groups', 'as_it_stand
 
 # %% ../../nbs/trainer/resume_check.ipynb #abbd0671
 import difflib
+import re
 import sys
 import zlib
 from collections.abc import Mapping
@@ -287,6 +288,8 @@ def in_words(name: str, was: Any, now: Any) -> str:
     """One of the `changes`, for the user."""
     if _is_code(now):
         return f"{name}, whose code was edited"
+    if isinstance(now, str) and re.fullmatch("text [0-9a-f]{8}", now):
+        return f"{name}, whose text differs"
     return f"{name}, in that {now}" if name.endswith(" dataset") else f"{name}, from {was!r} to {now!r}"
 
 
