@@ -7,12 +7,14 @@ __all__ = ['MOST_VALUES', 'MOST_ROWS', 'MOST_FILES', 'HeldTable', 'tables_in', '
            'contents_difference', 'glances']
 
 # %% ../../nbs/data/contents.ipynb #8ae38d6c
+import dataclasses
 import functools
 import inspect
 import itertools
 import os
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections import UserDict
+from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -31,6 +33,7 @@ class HeldTable(NamedTuple):
     values: Any
     rows: Sequence[int] | None
     folders: Mapping[str, str]
+    is_ordered: bool = True  # whether it has a row for each sample, so that the order of its rows counts
 
 
 def _is_arrow(thing: Any) -> bool:
@@ -40,7 +43,7 @@ def _is_arrow(thing: Any) -> bool:
 def _is_table(thing: Any) -> bool:
     if isinstance(thing, Tensor | np.ndarray):
         return thing.ndim > 0
-    return isinstance(thing, list | tuple | dict | pd.DataFrame | pd.Series) or _is_arrow(thing)
+    return isinstance(thing, list | tuple | dict | UserDict | Set | pd.DataFrame | pd.Series) or _is_arrow(thing)
 
 
 def _is_dataset(thing: Any) -> bool:
@@ -50,9 +53,13 @@ def _is_dataset(thing: Any) -> bool:
 
 def _members(holder: Any) -> dict[str, Any]:
     members = dict(vars(holder))
-    with suppress(TypeError, ValueError):  # It has no such method in Python, or a variable has no value yet.
-        used = inspect.getclosurevars(getattr(type(holder), "__getitem__", None))  # type: ignore[arg-type]
-        members |= {**used.globals, **used.nonlocals}
+    functions = [getattr(type(holder), method, None) for method in ("__getitem__", "__iter__")]
+    for function in functions:  # This list grows by the helpers that those call.
+        with suppress(TypeError, ValueError):  # It has no such method in Python, or a variable has no value yet.
+            used = inspect.getclosurevars(function)  # type: ignore[arg-type]
+            members |= (variables := {**used.globals, **used.nonlocals})
+            helpers = (one for one in variables.values() if inspect.isfunction(one) and one not in functions)
+            functions += [one for one in helpers if one.__module__ == type(holder).__module__]
     return members
 
 
@@ -61,11 +68,19 @@ def _package(thing: Any) -> str:
 
 
 def tables_in(
-    data: Any, name: str = "", rows: Sequence[int] | None = None, folders: Mapping[str, str] = {}, depth: int = 5
+    data: Any,
+    name: str = "",
+    rows: Sequence[int] | None = None,
+    folders: Mapping[str, str] = {},
+    depth: int = 5,
+    is_ordered: bool = True,
 ) -> Iterator[tuple[str, HeldTable]]:
     """The tables of a dataset or a loader, each with its dotted name."""
     if isinstance(data, DataLoader):
         yield from tables_in(data.dataset, name, None, folders, depth)
+        for key, member in getattr(data.sampler, "__dict__", {}).items():
+            if member is not data.dataset and (_is_table(member) or isinstance(member, range)):
+                yield f"sampler.{key}", HeldTable(member, None, folders)
     elif type(data) is Subset:
         chosen = data.indices if rows is None else np.asarray(data.indices)[np.asarray(rows)]
         yield from tables_in(data.dataset, name, chosen, folders, depth)
@@ -75,22 +90,26 @@ def tables_in(
                 is_column = isinstance(part, Tensor) and len(part) == len(data[0]) != len(data)
                 yield from tables_in(part, f"{name}.{number}", rows if is_column else None, folders, depth - 1)
         else:
-            yield name, HeldTable(data, rows, folders)
+            yield name, HeldTable(data, rows, folders, is_ordered)
     elif _is_table(data):
-        yield name, HeldTable(data, rows, folders)
+        yield name, HeldTable(data, rows, folders, is_ordered)
     elif depth and hasattr(data, "__dict__"):
         members = _members(data)
         paths = {key: os.fspath(one) for key, one in members.items() if isinstance(one, str | os.PathLike)}
         for key, member in members.items():
             is_helper = _package(member) == _package(data) and not callable(member)
-            if _is_table(member) or _is_dataset(member) or is_helper:
-                own = rows if rows is not None and _is_table(member) and _follows(member, data) else None
-                yield from tables_in(member, f"{name}.{key}".lstrip("."), own, {**folders, **paths}, depth - 1)
+            path = f"{name}.{key}".lstrip(".")
+            if _is_table(member) and not _follows(member, data):
+                yield from tables_in(member, path, None, {**folders, **paths}, depth - 1, is_ordered=False)
+            elif _is_table(member) or _is_dataset(member) or is_helper:
+                yield from tables_in(member, path, rows if _is_table(member) else None, {**folders, **paths}, depth - 1)
+            elif key in paths and not hasattr(data, "__len__") and os.path.isfile(paths[key]):  # A stream reads it.
+                yield path, HeldTable(np.array([_size_of(paths[key])]), None, folders)
 
 
 def _follows(table: Any, dataset: Any) -> bool:
     """Whether a table has a row for each sample, or is a few columns that have."""
-    if isinstance(table, dict):
+    if isinstance(table, Mapping | Set) or not hasattr(dataset, "__getitem__") or not hasattr(dataset, "__len__"):
         return False
     is_columns = isinstance(table, list | tuple) and 0 < len(table) <= 64 and isinstance(table[0], Tensor)
     return len(table) == len(dataset) or (is_columns and all(np.shape(one)[:1] == (len(dataset),) for one in table))
@@ -196,10 +215,13 @@ class _Summary:
             else:
                 self.add_array(np.array(lengths))
                 self.add_column([*itertools.islice(itertools.chain(*cells), 16 * MOST_ROWS)], depth - 1)
-        elif depth and (isinstance(first, dict) or hasattr(first, "__dict__") and not callable(first)):
-            records = cells if isinstance(first, dict) else [*map(vars, cells)]
+        elif depth and (isinstance(first, Mapping) or hasattr(first, "__dict__") and not callable(first)):
+            records = cells if isinstance(first, Mapping) else [*map(vars, cells)]
             for key in sorted(records[0], key=str):
                 self.add_column([record.get(key) for record in records], depth - 1)
+        elif depth and dataclasses.is_dataclass(first):  # It has slots.
+            for field in dataclasses.fields(first):
+                self.add_column([getattr(cell, field.name, None) for cell in cells], depth - 1)
 
     def _add_arrays(self, cells: list[Any]) -> None:
         width = max(int(np.prod(cells[0].shape)), 1)
@@ -214,11 +236,17 @@ def summary_of(table: HeldTable) -> dict[str, Any]:
     rows = np.arange(len(values)) if table.rows is None else np.asarray(table.rows, np.int64) % len(values)
     length = len(rows)
     if isinstance(values, Tensor | np.ndarray):
-        summary.add_rows(values, rows)
+        is_narrow = values.ndim == 2 and values.shape[1] <= 16  # Its columns may differ greatly in scale.
+        for part in [values[:, at] for at in range(values.shape[1])] if is_narrow else [values]:
+            summary.add_rows(part, rows)
+    elif isinstance(values, Set) or (
+        not table.is_ordered and isinstance(values, list) and {*map(type, values)} == {str}
+    ):
+        summary.add_column(sorted(values, key=str))
     elif isinstance(values, pd.DataFrame | pd.Series):
         for _, column in pd.DataFrame(values).items():
             summary.add_rows(column.to_numpy(), rows)
-    elif isinstance(values, dict):
+    elif isinstance(values, Mapping):
         keys = sorted(values, key=str)
         summary.add_column(keys)
         summary.add_column([values[key] for key in keys])
@@ -252,10 +280,10 @@ def _same_values(before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
 def contents_difference(before: Mapping[str, Any], now: Mapping[str, Any], mended: int = 0) -> str | None:
     """How the summaries of two datasets differ, in words. As many files as may have been `mended` are let through."""
     for name, old in before.items():
-        if name not in now or now[name]["length"] != old["length"]:
+        if name not in now:
             continue
         where = f" in {name}" if name else ""
-        if not _same_values(old, now[name]):
+        if now[name]["length"] != old["length"] or not _same_values(old, now[name]):
             return f"it holds other values{where}"
         for key in old["sizes"].keys() & now[name]["sizes"].keys():
             was, has = (np.frombuffer(one["sizes"][key], np.int64) for one in (old, now[name]))
@@ -266,10 +294,12 @@ def contents_difference(before: Mapping[str, Any], now: Mapping[str, Any], mende
 
 # %% ../../nbs/data/contents.ipynb #205835e4
 def _glance(values: Any, places: Sequence[int]) -> Any:
-    if _is_arrow(values) or isinstance(values, pd.DataFrame | pd.Series) or not len(values):
+    if _is_arrow(values) or isinstance(values, pd.DataFrame | pd.Series | Set) or not len(values):
         return len(values)
     if isinstance(values, dict):
         return len(values), [*map(id, itertools.islice(values.values(), 64)), id(next(reversed(values)))]
+    if isinstance(values, Mapping | range):
+        return len(values)
     chosen = [*(at % len(values) for at in places), *np.linspace(0, len(values) - 1, 64).astype(int).tolist()]
     if isinstance(values, list | tuple):
         return len(values), [id(values[at]) for at in chosen]

@@ -183,11 +183,10 @@ class Health(Plugin):
         self.early = [one for one in self.early if one in kept]
         self._publish(training)
 
-    def start_again(self, training: TrainState) -> None:
-        """Say that the user has given the model other weights. No rollback of the guard's goes back past those."""
-        self.healthy, self.on_probation, self.early = Checkpoint(training.branch, training.step), None, []
+    def edited(self, training: TrainState) -> None:
+        """Say that the user has given the model other weights, whose checkpoint goes on probation."""
+        self.on_probation, self.early = Checkpoint(training.branch, training.step), []
         self.forget_levels()
-        self._publish(training)
 
     def _publish(self, training: TrainState) -> None:
         if training.writer:

@@ -74,13 +74,13 @@ def to_keep(keep: Keep, facts: Mapping[Checkpoint, Facts], pinned: Collection[Ch
     if keep.last is None:
         return set(facts)
     kept, parents, current = {Checkpoint(0, 0), *pinned}, parents_in(facts), max(facts).branch
-    for branch in {at.branch for at in facts}:
+    ends = {at.branch: at for at in sorted(facts)}
+    abandoned = [branch for branch, end in ends.items() if not Lineage.of(current, parents).holds(*end)]
+    for branch in [*abandoned, current]:
         line = {at: own for at, own in facts.items() if Lineage.of(branch, parents).holds(*at)}
-        last = max(line)
-        if branch != current and Lineage.of(current, parents).holds(*last):  # Training has gone on from its end.
-            continue
+        last = ends[branch]
         steps = sorted({at.step for at in line})[-keep.last :] if branch == current else []
         kept |= {last, *(at for at in line if at.step in steps), *_best_of(keep, line)}
         kept |= {Checkpoint(*at) for at in line[last].pinned} & facts.keys()
-        kept |= {*line} if branch == current - 1 else set()
+        kept |= {*line} if [branch] == abandoned[-1:] else set()
     return kept

@@ -112,13 +112,16 @@ class Plan:
     def require_same_experiment(self, folder: SweepFolder, earlier: list[SweepTrial]) -> None:
         """Refuse to add to trials that have ended, if they would not be trained in the same way today.
 
-        Changed data shows only once a trial is built. So one is built for each value that is text, as a path would be.
+        Changed data shows only once a trial is built. So one is built for each fold, and for each value that is text.
         """
         covered: set[Any] = set()
         for trial in earlier:
             if trial.status not in ("finished", "pruned") or not folder.run_of(trial).exists():
                 continue
-            kinds = {trial.status, *(pair for pair in trial.options.items() if isinstance(pair[1], str))}
+            kinds = {
+                trial.status,
+                *(pair for pair in trial.options.items() if isinstance(pair[1], str) or pair[0] == "fold"),
+            }
             if kinds <= covered:
                 continue
             try:

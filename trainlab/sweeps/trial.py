@@ -35,12 +35,12 @@ from ..recipe_kit.registry import find_recipe
 from ..store.folder import RunFolder
 from ..store.secrets import scrubbed
 from .search import PRUNED, Pruning
-from ..torch_internals import uncompiled
 from ..trainer.api import Trainer
+from ..trainer.built_weights import first_sums, sums_of, unlike, weights_of
 from ..trainer.checkpointer import latest_state
 from ..trainer.earlier_calls import other_experiment
 from ..trainer.hyperparameters import Hyperparameters
-from ..trainer.own_weights import differing, first_checkpoint, origin_marks
+from ..trainer.own_weights import origin_marks
 from ..trainer.resume_check import as_it_stands, changes, declare, incompatibility
 from ..trainer.starting import materialise
 
@@ -80,9 +80,8 @@ def changes_to_trial(trainer: Trainer, with_first_weights: bool = False) -> str 
         changed = {name: pair for name, pair in changed.items() if not name.startswith("scheduler.")}
     if cause := other_experiment(saved | {"declared": {**before, "calls": []}}, now, changed):
         return cause
-    is_comparable = with_first_weights and not (config.init or config.init_from is not None)
-    first = first_checkpoint(folder) if is_comparable else None
-    names = first and differing(dict(uncompiled(config.model).named_parameters()), first["model"], rounds=True)
+    first = first_sums(components, folder, before) if with_first_weights else {}
+    names = unlike(sums_of(weights_of(components)), first) if first else []
     return f"that began with other weights, in {format_names(names, 3)}" if names else None
 
 

@@ -27,7 +27,7 @@ from ..errors import TrainlabError, TrainlabWarning
 from ..hunt.replay import Outcome
 from ..loop.distributed import launched, rank
 from ..loop.goals import Goal
-from ..loop.held_weights import held_by
+from ..loop.held_weights import held_by, switches_change_weights
 from ..loop.inventory import preserved
 from ..loop.logs import counting_steps
 from ..loop.modes import with_modes
@@ -40,6 +40,8 @@ from ..store.folder import RunFolder
 from ..torch_internals import uncompiled
 from .background import BackgroundThread, kernel_shell
 from .build import Components
+from .built_weights import takes_latest
+from .checkpointer import latest_state
 from .commands import Commands
 from .control import held_signals
 from .engine import Engine
@@ -50,7 +52,6 @@ from .kernel import note_started, stop_leftovers
 from .launch import closing_line, open_engine, short_path
 from .lost_device import keeping_first_error
 from .opinions import features_of, vote_out_of_fold
-from .own_weights import switches_change_weights, takes_latest, write_counts
 from .replay import past_batches, replay_step, sample_named
 from .scan import scan
 from .seeding import choose_seed, users_seed
@@ -105,7 +106,7 @@ class Trainer:
         self.run: Run | None = None
         self.engine: Engine | None = None  # the latest
         self._thread: BackgroundThread | None = None
-        self._initialised, self._as_built = False, write_counts(self.model)
+        self._initialised = False
         self._weights_from: Checkpoint | None = None  # set while the model holds weights that were only loaded
 
     def configure(self, **options: Any) -> Self:
@@ -464,6 +465,14 @@ class Trainer:
             options: What to change, as the keywords of `fork`.
             **more: Further options of the Trainer, which are set directly even if the run is a recipe's.
         """
+        if (
+            checkpoint == "latest"
+            and self.run
+            and run.path == self.run.path
+            and not self._weights_from
+            and self._is_edited()
+        ):
+            self.save()
         lr = options.pop("lr", None)
         lengths = {key: options.pop(key) for key in _LENGTHS if key in options and not self.config.recipe}
         with self.paused():
@@ -517,7 +526,6 @@ class Trainer:
         if self.components.ema:
             self.components.ema.reset()
         self._initialised, self._weights_from = True, run.folder.checkpoint(checkpoint)
-        self._as_built = write_counts(self.model)
         return self.model
 
     @contextmanager
@@ -555,14 +563,15 @@ class Trainer:
         """The checkpoint that was asked for, or else the latest if this trainer was built again for an earlier run."""
         if checkpoint is not None or self._initialised or not self._has_trained_run():
             return checkpoint
-        return "latest" if takes_latest(self.components, self._own_run().folder, self._as_built) else None
+        folder = self._own_run().folder
+        return "latest" if takes_latest(self.components, folder, (latest_state(folder)[0] or {})["declared"]) else None
 
     def _is_edited(self) -> bool:
         """Whether the user has changed the parameters since training ended, or since a checkpoint was loaded."""
-        if self.live or not (held := held_by(self.model)):
+        if self.live or not self.config.run_dir or not (held := held_by(self.model, RunFolder(self.config.run_dir))):
             return False
-        if not held.checksums:
-            return self._weights_from is None or write_counts(self.model) != self._as_built
+        if held.loaded and self._weights_from is None:
+            return True
         if held.training != self.model.training and switches_change_weights(self.model, self.components.optimizers):
             return False
         return bool({*held.changed_in(self.model)} & dict(uncompiled(self.model).named_parameters()).keys())
@@ -607,7 +616,8 @@ class Trainer:
         """
         checkpoint = self._checkpoint_to_use(checkpoint)
         scores = score(self.components, "test", dataset, self.using(checkpoint))
-        if checkpoint is None and self._is_edited():  # These are not the scores of any step.
+        is_earlier_stage = self.engine and self.engine.checkpointer.is_earlier_stage
+        if checkpoint is None and (is_earlier_stage or self._is_edited()):  # These are not the latest step's scores.
             return scores
         at = self._weights_from if checkpoint is None else self._own_run().folder.checkpoint(checkpoint)
         if at is None and self.engine and self.status.name != "failed":

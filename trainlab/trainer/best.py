@@ -73,7 +73,8 @@ def changes_the_scores(components: Components, changed: Collection[str]) -> bool
     options |= {"the loss's source"}
     options |= {"train_step"} if config.loss_fn is None or not components.validators else set()
     options |= set() if config.valid_collate_fn else {"collate_fn"}
-    return any(name.split(".")[0] in options or f"{name}.".startswith(f"{monitored}.") for name in changed)
+    paths = (f"{monitored}.", *(f"{validator.prefix}.collate_fn." for validator in components.validators))
+    return any(name.split(".")[0] in options or f"{name}.".startswith(paths) for name in changed)
 
 
 def restart_best(components: Components, state: TrainState) -> None:

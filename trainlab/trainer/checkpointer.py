@@ -23,7 +23,7 @@ from ..data.order import Cursor
 from ..errors import TrainlabError, TrainlabWarning, format_names
 from ..files import write_atomic
 from ..loop.goals import Goal, Monitor
-from ..loop.held_weights import held_by
+from ..loop.held_weights import differing, held_by
 from ..loop.plugins import Status, TrainState
 from ..loop.triggers import Interval
 from ..store import inbox, queries
@@ -36,19 +36,22 @@ from ..store.writer import RunWriter
 from ..torch_internals import uncompiled
 from .best import changes_the_loss, changes_the_scores, kept_by_earlier_rule, restart_best
 from .build import Components
+from .built_weights import first_sums, sums_of, weights_of
 from trainlab.trainer.earlier_calls import (
     Volatile,
     call_of,
     goal_of,
+    is_earlier_stage,
     other_experiment,
     require_result_stands,
+    with_untrained,
 )
 from .hyperparameters import Hyperparameters
 from trainlab.trainer.own_weights import (
     Edit,
     WeightEdits,
-    differing,
     origin_marks,
+    stage_checkpoints,
     touched_weights,
     with_own_weights,
 )
@@ -159,6 +162,12 @@ def _write_options(root: Path, options: Mapping[str, Any], sources: Mapping[str,
 _BATCH_OPTIONS = {"batch_size", "loader_batch_size", "accumulate"}
 
 
+def _is_unrecorded(name: str, value: Any) -> bool:
+    """Whether a change is to a plugin, or to a dataset's number. Those may say when to fail or to stop."""
+    root = name.partition(".")[0].partition("/")[0]
+    return root == "plugins" or (root in ("train", "valid") and not isinstance(value, str))
+
+
 class _Start(NamedTuple):
     saved: dict[str, Any] | None  # the checkpoint to resume from
     declared: dict[str, Any]
@@ -167,6 +176,7 @@ class _Start(NamedTuple):
     changed: dict[str, tuple[Any, Any]]  # what differs from the checkpoint
     finished: str | None  # why there is nothing left to do
     edit: Edit | None = None  # the user's changes to the weights, which `saved` has
+    is_earlier_stage: bool = False
 
 
 class Checkpointer:
@@ -181,6 +191,7 @@ class Checkpointer:
         self.declared: dict[str, Any] = {}
         self.finished: str | None = None  # why the run had nothing left to do when it was opened
         self.read_only = False  # a finished run is left as it is by an earlier stage's call, or on another device
+        self.is_earlier_stage = False  # whether a script that is run again repeats a call before the run's latest
         self.edits = WeightEdits(components, state)
         self._volatile: Volatile | None = None
         self._saved: tuple[int, ...] | None = None
@@ -189,17 +200,24 @@ class Checkpointer:
         )
         self._resumed: dict[str, Any] | None = None
         self._unused_seed: int | None = None
+        self._draws: int | None = None
         self._folder: RunFolder | None = None
         self._unclaimed: tuple[Checkpoint, dict[str, Any]] | None = None  # the state of plugins that are absent today
 
     def open(
-        self, folder: RunFolder, initialised: bool = False, to_goal: bool = True, seed: int | None = None
+        self,
+        folder: RunFolder,
+        initialised: bool = False,
+        to_goal: bool = True,
+        seed: int | None = None,
+        draws: int | None = None,
     ) -> list[str]:
         """Resume from `folder`, or start a run there. Returns lines for the user to read before training starts.
 
-        `seed` is one that the user gave to torch, and that only a new run would take.
+        `seed` is one that the user gave to torch, and that only a new run would take. `draws` is what
+        `draws_so_far` gave when the user called.
         """
-        self.to_goal, self._unused_seed, self._folder = to_goal, seed, folder
+        self.to_goal, self._unused_seed, self._folder, self._draws = to_goal, seed, folder, draws
         try:
             return self._open(folder, initialised, to_goal)
         except BaseException:
@@ -212,7 +230,8 @@ class Checkpointer:
         state, dist = self.state, self.state.dist
         start = dist.run_on_main("the start of training", lambda: self._read(folder, initialised, to_goal))
         saved, self.declared, self.threads, self.finished = start.saved, start.declared, start.threads, start.finished
-        self.is_new, self.read_only, news = saved is None, bool(start.finished and (start.changed or start.edit)), []
+        self.is_new, self.is_earlier_stage, news = saved is None, start.is_earlier_stage, []
+        self.read_only = bool(start.finished and (start.changed or start.edit or start.is_earlier_stage))
         if dist.size > 1:
             first = saved or dist.run_on_main("the first weights", self._checkpoint)
             dist.run_on_each("the check of the ranks", lambda: None if dist.is_main else self._follow(first))
@@ -258,6 +277,8 @@ class Checkpointer:
                 "parents", {at: own for at, own in folder.history.parents().items() if at <= saved["branch"]}
             )
         touched = touched_weights(state, folder)
+        is_as_given = not (saved or initialised and (config.init or config.init_from is not None))
+        first = sums_of(weights_of(components)) if is_as_given else {}
         if saved or initialised:
             materialise(components)
         else:
@@ -272,24 +293,44 @@ class Checkpointer:
         declared["goal"] = earlier["goal"] if saved and self.keeps_goal else declared["goal"]
         declared["calls"] = [*dict.fromkeys([*earlier.get("calls", ()), call_of(declared)])]
         declared["init_from"] = None if saved and "model" in touched else origin_marks(config)
+        declared["draws"] = self._draws
         if saved is None:
-            return _Start(None, declared, threads, damaged, {}, None)
-        finished = _finished(components, self.goal, saved) if to_goal else None
-        if refused := incompatibility(*as_it_stands(saved, declared), config.allow_changes, trains=not finished):
+            return _Start(None, declared | {"first": first, "first draws": self._draws}, threads, damaged, {}, None)
+        return self._against(folder, saved, _Start(None, declared, threads, damaged, edits, None), touched)
+
+    def _against(
+        self, folder: RunFolder, saved: dict[str, Any], start: _Start, touched: Mapping[str, list[str]]
+    ) -> _Start:
+        """`start` for a run that goes on from `saved`, unless today's call is refused."""
+        components, earlier, declared = self.components, saved["declared"], start.declared
+        finished = _finished(components, self.goal, saved) if self.to_goal else None
+        is_earlier, allowed = bool(finished) and is_earlier_stage(earlier, declared), [*components.config.allow_changes]
+        if is_earlier:
+            allowed += [role for role in ("train", "valid") if f"the {role} dataset" in earlier.get("varied", ())]
+        if refused := incompatibility(*as_it_stands(saved, declared), allowed, trains=not finished):
             raise refusal(folder, *refused)
-        declared["init_from"] = earlier.get("init_from")
-        changed = changes(*as_it_stands(saved, declared)) | edits
+        changed = changes(*as_it_stands(saved, declared)) | start.changed
+        declared |= {key: earlier.get(key) for key in ("init_from", "first draws")}
+        declared |= {"first": first_sums(components, folder, earlier), "edits": earlier.get("edits", {})}
         declared["kept"] = [*earlier.get("kept", ()), *kept_by_earlier_rule(folder, components.keep)]
-        saved, edit = with_own_weights(components, state, folder, saved, declared, touched)
+        declared["varied"] = sorted({*earlier.get("varied", ()), *changed})
+        declared["untrained"] = saved["step"], with_untrained(saved, changed)
+        saved, edit, other_first = with_own_weights(components, self.state, folder, saved, declared, touched)
         if finished:
-            seed = {} if self._unused_seed is None else {"the seed": (components.seed, self._unused_seed)}
-            cause = other_experiment(saved, declared, seed | changed)
-            require_result_stands(
-                folder, saved["step"], cause, edit.names if edit and edit.parameters and not edit.loaded else []
+            unseen = dict(changed if is_earlier else declared["untrained"][1])
+            unseen |= {} if self._unused_seed is None else {"the seed": (components.seed, self._unused_seed)}
+            cause = other_experiment(saved, declared, unseen)
+            cause = cause or (
+                f"it began with other weights, in {format_names(other_first, 3)}" if other_first else None
             )
+            edited = edit.names if edit and edit.parameters and not edit.loaded else []
+            require_result_stands(folder, saved["step"], cause, edited)
+        if is_earlier and not edit and (at := stage_checkpoints(earlier).get(goal_of(declared))):
+            with suppress(TrainlabError):  # It was removed by hand.
+                saved = saved | {"model": read_checkpoint(folder.file(at))["model"]}
         if lacks_groups(earlier, declared):  # which a script may be about to add, for its next call of fit
             saved = saved | {"optimizers": {}}
-        return _Start(saved, declared, threads, damaged, changed, finished, edit)
+        return start._replace(saved=saved, changed=changed, finished=finished, edit=edit, is_earlier_stage=is_earlier)
 
     @property
     def data_repeats(self) -> bool:
@@ -349,7 +390,7 @@ class Checkpointer:
             guard.health.forget_levels()
         news = []
         for name, (was, now) in changed.items():
-            if not name.startswith("plugins."):  # Their arguments may say when to stop, and differ at each resume.
+            if not _is_unrecorded(name, now):
                 state.record_event("option", name, before=was, now=now)
                 news.append(f"Changed from step {state.step} on: {in_words(name, was, now)}.")
         if state.step and changes_the_scores(self.components, changed):
@@ -409,6 +450,7 @@ class Checkpointer:
                 self.declared = self.declared | {"kept": [*self.declared.get("kept", ()), [state.branch, state.step]]}
             if state.writer:
                 pinned = [*self._pinned, *(Checkpoint(*at) for at in self.declared.get("kept", ()))]
+                pinned += stage_checkpoints(self.declared).values()
                 state.writer.checkpoint(self._checkpoint, keep if prune else replace(keep, last=None), pinned)
             self.edits.saved()
         self._saved, state.save_wanted = self._mark(), False

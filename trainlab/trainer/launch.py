@@ -39,7 +39,7 @@ from .best import SaveBest
 from .build import Components
 from .checkpointer import choose_folder
 from .engine import Engine
-from .seeding import choose_seed
+from .seeding import choose_seed, draws_so_far
 from .starting import about_padding, rehearse
 
 # %% ../../nbs/trainer/launch.ipynb #839745f4
@@ -83,7 +83,7 @@ def _restart_advice(config: TrainerConfig) -> list[str]:
 # %% ../../nbs/trainer/launch.ipynb #730f31e9
 def _about_earlier_training(config: TrainerConfig) -> list[str]:
     for module in config.model.modules():
-        if (held := held_by(module)) and held.at.step and held.checksums and not held.changed_in(module):
+        if (held := held_by(module)) and held.at.step and not held.loaded and not held.changed_in(module):
             return [
                 f"This run is new, but its model has been trained before, to step {held.at.step} of "
                 f"{short_path(held.path)}. For a fresh start, build the model and its optimizer again."
@@ -99,6 +99,8 @@ def _opening_line(engine: Engine, path: Path, finished: str | None) -> str:
         return f"Training {count:,} parameters on {place}. The run is in {where}."
     if finished:
         advice = "Ask for more, or pass resume=False."
+        if engine.checkpointer.is_earlier_stage:
+            return f"{where} has had this call before ({finished}), and has since gone on to step {state.step}."
         return f"Nothing left to do: {where} is finished at step {state.step} ({finished}). {advice}"
     return f"Resuming {where} from step {state.step}."
 
@@ -176,7 +178,7 @@ def open_engine(
     take a number of steps, whatever the goal says.
     """
     refuse_while_spawning()
-    news, dist = _stop_rivals(config), join()
+    news, dist, draws = _stop_rivals(config), join(), draws_so_far()
     with kept_generators(choose_device(config.device, config.model)), dist.sharing_errors():
         components = Components(config, dist.run_on_main("the seed", lambda: choose_seed(config, seed)))
         if dist.size > 1:
@@ -188,7 +190,7 @@ def open_engine(
         name = config.recipe and config.recipe.split(":")[-1]
         folder = dist.run_on_main("the run's folder", lambda: choose_folder(config.run_dir, config.resume, name))
         is_unused = config.seed is None and seed not in (None, components.seed) and dist.size == 1
-        changes = engine.checkpointer.open(folder, initialised, to_goal, seed if is_unused else None)
+        changes = engine.checkpointer.open(folder, initialised, to_goal, seed if is_unused else None, draws)
     state, is_new = engine.state, engine.checkpointer.is_new
     try:
         dist.exchange("the opened run", None)
