@@ -1,7 +1,10 @@
 """A folder from somebody else runs nothing, and reaches nothing outside itself. One's own needs no extra step."""
 
 import json
+import os
+import py_compile
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -52,10 +55,10 @@ def has_run():
     return ran
 
 
-def trained(file="line.py", run_dir="run"):
+def trained(file="line.py", run_dir="run", **options):
     Path(file).parent.mkdir(exist_ok=True)
     Path(file).write_text(RECIPE.format(mark=str(Path("ran").absolute())))
-    run = tl.recipe(f"{file}:Line", run_dir=run_dir).fit()
+    run = tl.recipe(f"{file}:Line", options, run_dir=run_dir).fit()
     assert has_run()
     return run
 
@@ -151,6 +154,77 @@ def test_a_signature_holds_only_for_what_was_signed(edit):
     with pytest.raises(tl.TrainlabError, match="not trained or trusted"):
         tl.Run.open("run").model()
     assert not has_run()
+
+
+@pytest.mark.parametrize("note", ["fixes the bug at losses.py:31", "nets.py:Small", "long " * 999 + "a.py:1"], ids=len)
+def test_ones_own_run_is_trusted_from_any_folder_and_after_its_project_moves(note, tmp_path):
+    Path("line.py").write_text(RECIPE.format(mark=str(tmp_path / "ran")))
+    Path("project").mkdir()
+    os.chdir("project")
+    Path("nets.py").touch()
+    tl.recipe(f"{tmp_path}/line.py:Line", note=note, run_dir="run").fit()
+    moved = (tmp_path / "project").rename(tmp_path / "moved")
+    for folder in (tmp_path, moved, moved / "run"):
+        os.chdir(folder)
+        assert tl.Run.open(moved / "run").model().in_features == 1
+
+
+def test_a_relative_name_does_not_lead_to_code_that_came_with_a_run():
+    Path("nets.py").touch()
+    run = trained(note="nets.py:Small")
+    Path("run/nets.py").touch()
+    os.chdir("run")
+    with pytest.raises(tl.TrainlabError, match="names the code in nets.py:Small,"):
+        run.recipe()
+
+
+@pytest.mark.parametrize("changed", ["line.py", "helper.py", "not-a-package/inner.py"])
+def test_code_in_a_run_is_held_to_its_content_by_copies_forks_and_exports(changed, become):
+    Path("run/not-a-package").mkdir(parents=True)
+    Path("run/package").symlink_to("not-a-package")
+    trained("run/line.py")
+    become("receiver")
+    run = tl.Run.open("run", trust=True)
+    shutil.copytree("run", "copy", symlinks=True)
+    (fork := run.fork(run_dir="fork")).fit(steps=3).fork(run_dir="grandchild")
+    run.export("export")
+    tl.Run.open("fork").export("export-of-fork")
+    names = ["run", "copy", "fork", "grandchild", "export", "export-of-fork"]
+    assert [captured("predict", name, "x").status for name in names] == [0] * 6 and has_run()
+
+    with open(f"run/{changed}", "a") as file:
+        file.write("# a new version")
+    fork.fit(steps=4)  # with the code that it loaded before
+    for name in names:
+        assert "not trained or trusted" in captured("predict", name, "x").err
+    assert not has_run()
+    assert tl.Run.open("fork", trust=True).model() and has_run()
+
+
+@pytest.mark.parametrize("cache", ["plain", "linked"])
+def test_trusted_code_is_imported_from_its_source(cache, become, monkeypatch):
+    monkeypatch.setattr(sys, "pycache_prefix", None)
+    monkeypatch.setenv("PYTHONPYCACHEPREFIX", "")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(Path("cache").absolute()))
+    trained("run/line.py")
+    with open("run/line.py", "a") as file:
+        file.write("import sibling")
+    (sibling := Path("run/sibling.py")).write_text("origin = 'compiled'")
+    py_compile.compile(sibling, invalidation_mode=py_compile.PycInvalidationMode.UNCHECKED_HASH)
+    sibling.write_text("origin = 'source'")
+    if cache == "linked":
+        Path("run/__pycache__").symlink_to(Path("run/__pycache__").rename("elsewhere").absolute())
+    become("receiver")
+    tl.Run.open("run", trust=True).recipe()
+    assert sys.modules.pop("sibling").origin == "source"
+    assert tl.Run.open("run").folder.is_trusted()
+    assert cache == "plain" or os.listdir("elsewhere")
+
+
+def test_an_exports_description_holds_no_password():
+    about = {"source": "https://me:Zq8madeUpPw41x@data.example/x", "labels": ["key", "token"], "pad_token": "[PAD]"}
+    written = tl.Exported(trained().export(about=about)).about
+    assert {name: written[name] for name in about} == about | {"source": "https://<redacted>@data.example/x"}
 
 
 def test_using_a_run_with_ones_own_trainer_does_not_trust_its_code(become):
@@ -265,6 +339,36 @@ def test_checkpoints_may_be_kept_on_another_disk(when, become):
     assert "has checkpoints, which leads out of it" in captured("show", "run").err
     assert "the link checkpoints to" in captured("trust", "run").out
     assert tones("run").fit(steps=16).step == 16
+
+
+@pytest.mark.filterwarnings("ignore:.*there is a later checkpoint")
+@pytest.mark.parametrize("trained_since", [False, True])
+@pytest.mark.parametrize("renamed", [False, True])
+def test_a_copy_leaves_the_linked_checkpoints_of_the_original_alone(trained_since, renamed):
+    tones("run").fit(steps=4)
+    Path("run/checkpoints").symlink_to(Path("run/checkpoints").rename("disk").absolute())
+    if trained_since:
+        tones("run").fit(steps=8)
+    original = shutil.move("run", "renamed") if renamed else "run"
+    copy = shutil.copytree(original, "run" if renamed else "copy", symlinks=True)
+    before = contents("disk")
+    with pytest.raises(tl.TrainlabError, match=f"is a copy of the run .*{original},"):
+        tones(copy).fit(steps=20)
+    assert contents("disk") == before and tl.Run.open(copy).step == 4 + 4 * trained_since
+
+    shutil.copytree(copy, "second", symlinks=True)
+    Path("second/checkpoints").unlink()
+    shutil.copytree("disk", "second/checkpoints")
+    assert tones("second").fit(steps=20).step == 20 and contents("disk") == before
+
+    assert tones(original).fit(steps=12).step == 12
+    with pytest.raises(tl.TrainlabError, match="is a copy"):
+        tones(tl.Run.open(copy, trust=True).path).fit(steps=20)
+    shutil.copytree(original, "last", symlinks=True)
+    shutil.rmtree(original)
+    with pytest.raises(tl.TrainlabError, match="If the original is gone"):
+        tones("last").fit(steps=16)
+    assert tones(tl.Run.open("last", trust=True).path).fit(steps=16).step == 16
 
 
 def test_without_previews_a_tracker_gets_no_sound():

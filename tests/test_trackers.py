@@ -424,6 +424,28 @@ def test_another_users_run_goes_to_this_users_server_and_account(offline, server
     assert wandb_points(server.rows(name)) == points(offline, "all")
 
 
+@pytest.mark.parametrize("name", ["wandb", "comet"])
+def test_another_users_folder_cannot_write_into_this_users_run(name, tmp_path):
+    with serving(WandBServer() if name == "wandb" else CometServer(), tmp_path) as server:
+        os.environ.update({f"{name.upper()}_API_KEY": KEY}, **{"WANDB_BASE_URL": server.url} if name == "wandb" else {})
+        tl.sync(mine := tones("mine").fit(steps=2), name)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("XDG_DATA_HOME", str(tmp_path / "another user"))
+            theirs = tones("theirs").fit(steps=4)
+        theirs.folder.describe(id=(own_id := mine.folder.about()["id"]))
+        (notes := theirs.path / "trackers" / name / "notes.json").parent.mkdir(parents=True, exist_ok=True)
+        notes.write_text(json.dumps({"id": own_id, "rows_online": 3}))
+        theirs = tones("theirs").fit(steps=6)  # training it does not make its id the user's
+        tl.sync(theirs, name)
+        tl.sync(tl.Run.open("theirs", trust=True), name)
+    first, second = server.runs if name == "wandb" else server.experiments
+    assert first == own_id != second
+    if name == "wandb":
+        assert [wandb_points(server.rows(one)) for one in (first, second)] == [points(mine), points(theirs)]
+    else:
+        assert sorted(comet_points(server)) == sorted(points(mine) + points(theirs))
+
+
 def test_a_run_restored_by_another_user_carries_on_where_it_came_from(server, tmp_path, monkeypatch):
     tones(tmp_path / "run", trackers=tl.WandB(project="speech", entity="us", suspects=0, wait=WAIT)).fit(steps=4)
     (name,) = server.runs

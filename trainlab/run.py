@@ -259,7 +259,7 @@ class Run:
         if self.folder.is_trusted():
             return find_recipe(name)
         if names_file(name):
-            raise untrusted(self.path, f"names the code in {name}")
+            raise untrusted(self.path, f"names the code in {', '.join(self.folder.changed_code()) or name}")
         recipe, given = find_recipe(str(name)), flat(overrides or {})
         chosen = {key: value for key, value in flat(self.options["config"]).items() if key not in given}
         require_no_code(self.folder, chosen, recipe.names_code)

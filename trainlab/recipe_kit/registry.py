@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 from ..errors import TrainlabError, format_names, unknown_name
 from .base import Recipe
 from .function import FunctionRecipe
+from ..store.trust import prepare_to_load
 
 if TYPE_CHECKING:
     import trainlab as tl
@@ -38,6 +39,7 @@ def load_from_file(name: str) -> Any:
     file, _, member = absolute_name(name).rpartition(":")
     if not (path := Path(file)).is_file():
         raise TrainlabError(f"There is no file {path}.")
+    prepare_to_load(name)
     spec = importlib.util.spec_from_file_location(f"trainlab_user_{path.stem}", path)
     assert spec
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)

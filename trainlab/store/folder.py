@@ -9,6 +9,7 @@ __all__ = ['FORMAT', 'RunFolder', 'unused_folder', 'run_folders']
 import itertools
 import json
 import os
+import shlex
 import time
 import uuid
 from collections.abc import Collection, Iterator
@@ -25,12 +26,12 @@ from ..files import patiently, strict_json, write_atomic, writing
 from .checkpoints import Checkpoint, DamagedCheckpoint, Keep, checkpoints_in, read_checkpoint, weights_in
 from .frozen import frozen_file
 from .history import INCOMPLETE, History, Lineage
-from .links import links_out
+from .links import links_out, other_holder, place_of
 from .pruning import parents_in, read_facts
 from .queries import counts_after
 from .secrets import scrubbed, scrubbed_data
 from .signing import SIGNATURES, is_signed, read_signed, sign, write_signed
-from .trust import names_file, stated_code, untrusted
+from .trust import code_statements, is_allowed, names_file, untrusted
 
 # %% ../../nbs/store/folder.ipynb #1cad068a
 FORMAT = 2
@@ -43,7 +44,7 @@ _USED_NAMES = {
     *("plots", "reports", "export", "charset.json", "space.npz"),
 }
 _CLIENTS_LINK = "trackers/wandb/wandb/*/logs/debug-core.log"  # W&B makes it for a moment, and nothing reads it
-_OWNER = ".trainlab-run"  # in checkpoints that are kept elsewhere, the id of their run
+_OWNER = ".trainlab-run"  # in checkpoints that are kept elsewhere, the id and the place of their run
 
 
 def _leaves(value: Any) -> Iterator[Any]:
@@ -52,6 +53,12 @@ def _leaves(value: Any) -> Iterator[Any]:
             yield from _leaves(inner)
     else:
         yield value
+
+
+def _owner_of(checkpoints: Path) -> dict[str, Any]:
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads((checkpoints / _OWNER).read_bytes())) if (checkpoints / _OWNER).is_file() else {}
+    return {}
 
 
 class RunFolder:
@@ -97,9 +104,12 @@ class RunFolder:
 
     def describe(self, **changes: Any) -> None:
         """Change entries of `run.json`. Only the holder of the lock may."""
-        about = self.about() if self.exists() else {"trainlab_format": FORMAT, "id": uuid.uuid4().hex}
+        is_new = not self.exists()
+        about = {"trainlab_format": FORMAT, "id": uuid.uuid4().hex} if is_new else self.about()
         about.setdefault("created", time.strftime("%Y-%m-%dT%H:%M:%S%z"))
         write_atomic(self.path / "run.json", strict_json(scrubbed_data(about | changes)).encode())
+        if is_new:
+            sign(self.path, [["id", about["id"]]])
 
     def amend(self, **changes: Any) -> None:
         """The same, but a folder that has been moved away is not made again."""
@@ -112,27 +122,45 @@ class RunFolder:
         options = self.options() if (self.path / "options.yaml").is_file() else None
         config = options.get("config") if isinstance(options, dict) else None
         code = [str(value) for value in (about.get("recipe"), *_leaves(config)) if names_file(value)]
-        return ["run", about.get("id"), about.get("recipe"), config, stated_code(self.path, code)], code
+        return ["run", about.get("id"), about.get("recipe"), config], code
 
     def is_trusted(self) -> bool:
         """Whether this user has trained or trusted the run, with the recipe and the options that it has now."""
-        return is_signed(self.path, self._choices()[0])
+        return is_signed(self.path, self._choices()[0]) and not self.changed_code()
+
+    def changed_code(self) -> list[str]:
+        """The files of code that the user has allowed this run, and that are no longer as they were."""
+        statement, code = self._choices()
+        allowed = code if is_signed(self.path, statement) else []
+        return [name for name in allowed if not is_allowed(self.path, statement, name)]
+
+    def has_own_id(self) -> bool:
+        """Whether this user began or trusted the run. If not, its id could be that of any run, even after a resume."""
+        return is_signed(self.path, ["id", self._about().get("id")])
 
     def sign(self) -> None:
         """Say that the recipe and the options, which have just been written, are the user's own."""
-        sign(self.path, [self._choices()[0], ["trained", self._about()["id"]]])
+        (statement, code), about, place = self._choices(), self._about(), place_of(self.path)
+        sign(self.path, [statement, *code_statements(statement, code, as_loaded=True), ["trained", about["id"]]])
+        if about.get("place") != place:  # for a link that is made later
+            self.describe(place=place)
         if (checkpoints := self.path / "checkpoints").is_symlink():
-            write_atomic(checkpoints / _OWNER, self._about()["id"].encode())
+            write_atomic(checkpoints / _OWNER, json.dumps({"id": about["id"]} | place).encode())
 
     def trust(self) -> list[str]:
         """Allow all that the run now asks for: its code, options, links and trackers. Lists the code and the links."""
         (statement, code), links = self._choices(), self._links()
-        sign(self.path, [statement, *(self._link_statement(*link) for link in links.items())])
+        statements = [statement, ["id", self._about().get("id")], self._move_statement()]
+        statements += [*code_statements(statement, code), *(self._link_statement(*link) for link in links.items())]
+        sign(self.path, statements)
         for file in [*self.path.glob("trackers/*/notes.json"), *self.path.glob("trackers/*/options.json")]:
             record, is_own = read_signed(file)
             if not is_own and os.access(file.parent, os.W_OK):
                 write_signed(file, record)
         return [*(f"the code in {name}" for name in code), *(f"the link {name} to {to}" for name, to in links.items())]
+
+    def _move_statement(self) -> list[Any]:
+        return ["moved", self._about().get("id"), place_of(self.path)]
 
     def _link_statement(self, name: str, target: Path) -> list[Any]:
         return ["link", self._about().get("id"), name, str(target)]
@@ -150,7 +178,7 @@ class RunFolder:
             if not self.exists():
                 return is_empty
             if (target / _OWNER).is_file():
-                is_ours = (target / _OWNER).read_bytes() == str(self._about().get("id")).encode()
+                is_ours = _owner_of(target).get("id") == self._about().get("id")
             else:
                 is_ours = is_empty or bool(checkpoints_in(target))
             is_another_runs = target.name == "checkpoints" and RunFolder(target.parent).exists()
@@ -171,6 +199,23 @@ class RunFolder:
                 raise untrusted(self.path, f"has {name}, which leads out of it to {target}", way)
         self._is_contained = True
 
+    def _require_own_checkpoints(self) -> None:
+        """Refuse a copy of a run, whose link leads to the checkpoints of the original."""
+        link = self.path / "checkpoints"
+        if not (self.exists() and link.is_symlink() and link.exists()):
+            return
+        earlier = _owner_of(link) or self._about().get("place")
+        if not (isinstance(earlier, dict) and (other := other_holder(self.path, link.name, earlier))):
+            return
+        is_there = (other / link.name).exists()
+        if is_there or not is_signed(self.path, self._move_statement()):
+            if_gone = f" If the original is gone, say so with `trainlab trust {shlex.quote(str(self.path))}`."
+            raise TrainlabError(
+                f"{self.path} is a copy of the run {other}, and training it would replace that run's checkpoints "
+                f"in {link.resolve()}. Put a copy of that folder in place of the link {link}, or fork the "
+                f"original.{'' if is_there else if_gone}"
+            )
+
     def _lock(self) -> filelock.BaseFileLock:
         return filelock.FileLock(self.path / ".trainlab-lock", thread_local=False)
 
@@ -189,6 +234,7 @@ class RunFolder:
     def claim(self) -> filelock.BaseFileLock:
         """Become the one writer, making the folder if need be. Release what this returns."""
         self.require_free()
+        self._require_own_checkpoints()
         lock = self._lock()
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)

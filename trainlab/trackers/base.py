@@ -6,6 +6,7 @@
 __all__ = ['Preview', 'Histogram', 'Row', 'TrackedRun', 'Saved', 'Tracker']
 
 # %% ../../nbs/trackers/base.ipynb #b0086da1
+import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
@@ -67,6 +68,7 @@ class TrackedRun:
     options: dict[str, Any]  # under dotted keys, without secrets
     home: Path  # a folder of the tracker's own, inside the run's
     say: Callable[[str], object] = print  # a line for the user
+    has_own_id: bool = True  # false if somebody else chose `id`
 
     @property
     def notes(self) -> dict[str, Any]:
@@ -80,6 +82,16 @@ class TrackedRun:
     def note(self, **notes: Any) -> None:
         """Add to `notes`."""
         write_signed(self.home / "notes.json", self.notes | notes)
+
+    def server_id(self) -> str:
+        """The id to give the run on a server. It is `id`, unless somebody else chose that, and it never changes.
+
+        Their id could be that of one of the user's runs there, so the run gets a new one, and its notes start afresh.
+        """
+        if not isinstance(self.notes.get("id"), str):
+            notes = self.notes | {"id": self.id} if self.has_own_id else {"id": uuid.uuid4().hex}
+            write_signed(self.home / "notes.json", notes)
+        return self.notes["id"]
 
 
 class Saved(NamedTuple):

@@ -106,6 +106,7 @@ class Comet(Tracker):
     def open(self, run: TrackedRun) -> int | None:
         import comet_ml
 
+        key = run.server_id()
         self._run, self._archives, self._rows = run, tempfile.mkdtemp(), run.notes.get("rows_online", 0)
         config = comet_ml.ExperimentConfig(
             **dict.fromkeys(_NOT_LOGGED, False),  # type: ignore[arg-type]
@@ -117,7 +118,7 @@ class Comet(Tracker):
         self._experiment = comet_ml.start(
             workspace=self.workspace,
             project_name=self.project,
-            experiment_key=run.id,
+            experiment_key=key,
             mode="get_or_create",
             online=self._online,
             experiment_config=config,

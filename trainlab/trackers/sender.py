@@ -243,7 +243,7 @@ def follow(
     With `ask`, a tracker that can tell what it holds is asked even if the sent log says that nothing is missing.
     """
     folder, home = RunFolder(path), path / "trackers" / tracker.label
-    run = TrackedRun(folder.about()["id"], path.name, path, flat_options(folder), home, say)
+    run = TrackedRun(folder.about()["id"], path.name, path, flat_options(folder), home, say, folder.has_own_id())
     if not (isinstance(run.id, str) and run.id.isalnum()):  # trackers name files after it
         raise TrainlabError(f"{path / 'run.json'} is damaged: {run.id!r} is not the id of a run.")
     home.mkdir(parents=True, exist_ok=True)

@@ -155,13 +155,13 @@ class WandB(Tracker):
     def _set_variables(self, run: TrackedRun) -> None:
         notes, scratch = run.notes, tempfile.gettempdir()
         os.environ.update(PRIVATE | os.environ)
-        if "id" not in notes:  # a sweep's agent has chosen one
-            run.note(id=os.environ.get("WANDB_SWEEP_ID") and os.environ.get("WANDB_RUN_ID") or run.id)
-        elif notes["id"] != os.environ.get("WANDB_RUN_ID"):
+        if "id" not in notes and os.environ.get("WANDB_SWEEP_ID") and os.environ.get("WANDB_RUN_ID"):
+            run.note(id=os.environ["WANDB_RUN_ID"])  # a sweep's agent has chosen one
+        elif "id" in notes and notes["id"] != os.environ.get("WANDB_RUN_ID"):
             os.environ.pop("WANDB_SWEEP_ID", None)
         for name in ("WANDB_SERVICE", "WANDB_RESUME", *(["WANDB_API_KEY"] if self.offline else [])):
             os.environ.pop(name, None)
-        os.environ.update(WANDB_RUN_ID=run.notes["id"], WANDB_CACHE_DIR=scratch, WANDB_SILENT="true")
+        os.environ.update(WANDB_RUN_ID=run.server_id(), WANDB_CACHE_DIR=scratch, WANDB_SILENT="true")
         if "WANDB_SWEEP_ID" not in os.environ:
             for name in ("project", "entity"):
                 if value := getattr(self, name) or notes.get(name):
