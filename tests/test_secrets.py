@@ -1,16 +1,24 @@
 """No secret reaches a run folder, and no resume, rollback, fork or replay takes one from a live object."""
 
+import os
 import sqlite3
+import warnings
 import zlib
+from collections import deque, namedtuple
 from contextlib import closing
 
 import pytest
 import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 from torch import nn
 
 import trainlab as tl
+from trainlab.store.state import from_checkpoint, to_checkpoint
+from trainlab.store.withholding import Awaited, with_live_secrets, withheld
 
 OLD, NEW = ("hf_" + letters * 8 for letters in ("Old1", "New2"))
+Login = namedtuple("Login", "user password")
 
 
 def files_with(secret, folder):
@@ -203,3 +211,114 @@ def test_the_password_in_a_load_error_reaches_no_report(tmp_path):
     run = tl.Trainer(model, nn.MSELoss(), torch.optim.SGD(model.parameters(), 0.1), **options).fit(3)
     report = tl.write_report(run, run.path / "report.html")
     assert "store.example/7.wav" in report.read_text() and files_with("Old1Old1", run.path) == []
+
+
+FORMS = ["{}", "alice:{}@proxy:8080", "alice:{}@tcp(db:3306)/runs", "postgresql://alice:{}@db:5432/runs", "Bearer {}"]
+FORMS += ["redis://:{}@db:6379/0", "Server=x;Password={};", "host=db password={} dbname=x", "https://h/a?token={}&x=1"]
+FORMS += ["curl -u alice:{} https://h", "Cookie: sid={}", "--api-key {}", '{{"password": "{}"}}', "auth = (me, '{}')"]
+NAMES = st.sampled_from(["address", "password", "token", "key", "login", "user", "train_pass", "auth", "-u"])
+PIECES = st.sampled_from([*":@/=&?;'\" \n", "<redacted>", "://", "db:5432", "password"]) | st.text(max_size=4)
+FILLED = st.builds(str.format, st.sampled_from(FORMS), st.sampled_from([OLD, NEW, "Zq8madeUp41x", "p@ss:w/rd"]))
+TEXTS = st.lists(FILLED | PIECES, min_size=1, max_size=4).map("".join)
+STATES = st.recursive(
+    TEXTS | TEXTS.map(str.encode) | st.integers() | st.none() | st.sets(TEXTS, max_size=3),
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.lists(inner, max_size=3).map(deque)
+        | st.tuples(inner, inner)
+        | st.builds(Login, inner, inner)
+        | st.dictionaries(NAMES | TEXTS, inner, max_size=3)
+    ),
+    max_leaves=6,
+)
+
+
+@pytest.mark.filterwarnings("ignore:Generating overly large repr")
+@settings(max_examples=300, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@given(st.dictionaries(NAMES, STATES, max_size=3))
+def test_withholding_and_restoring_with_the_live_value_changes_nothing(live):
+    stored = withheld({"plugins": {"Own": to_checkpoint(live)}})
+    saved = stored["plugins"]["Own"]
+    assert withheld(stored) == stored  # as when a fork copies it
+    assert from_checkpoint(with_live_secrets(saved, live)) == live
+    assert "<redacted:" not in repr(with_live_secrets(saved, {}))
+    (awaited := Awaited()).add("Own", saved, lambda: live)
+    with warnings.catch_warnings(action="error"):
+        awaited.name_lost(resumed=True)
+
+
+def fit(folder, epochs, *plugins, model=None, **options):
+    model = model or nn.Linear(1, 1)
+    options |= {"train": [(torch.ones(1), torch.ones(1))] * 4, "plugins": plugins, "progress": False}
+    return tl.Trainer(model, nn.MSELoss(), torch.optim.SGD(model.parameters(), 0.1), run_dir=folder, **options).fit(
+        epochs
+    )
+
+
+class Sets(tl.Plugin):
+    """Starts with some attributes, and gives them other values in the first epoch."""
+
+    def __init__(self, first, later):
+        vars(self).update(first, _later=later)
+
+    def on_epoch(self, training):
+        if training.epoch == 1:
+            vars(self).update(self._later)
+
+
+class LogsIn(Sets):
+    def on_start(self, training):
+        vars(self).update(self._later)
+
+
+@pytest.mark.filterwarnings("error::trainlab.TrainlabWarning")
+def test_logins_are_not_stored_and_stay_whole(tmp_path):
+    def logins(password):
+        proxy = {"address": f"alice:{password}@proxy:8080"}
+        return {"ftp": Login("alice", password), "login": ("alice", password), "proxies": proxy}
+
+    fit(tmp_path, 1, Sets(logins("Zq8madeUp41x"), {}))
+    fit(tmp_path, 2, plugin := Sets(new := logins("Other9madeUp"), {}))
+    assert {name: getattr(plugin, name) for name in new} == logins("Other9madeUp") and type(plugin.ftp) is Login
+    assert files_with("madeUp", tmp_path) == []
+
+
+@pytest.mark.filterwarnings("error::trainlab.TrainlabWarning")
+def test_ordinary_text_comes_back(tmp_path):
+    later = {"train_pass": "stage2", "best": "clips/Ring bearer speech_01.wav", "hard": ["spk1:utt2@session:3"]}
+    fit(tmp_path, 1, Sets(dict.fromkeys(later), later))
+    fit(tmp_path, 2, plugin := Sets(dict.fromkeys(later), {}))
+    assert {name: getattr(plugin, name) for name in later} == later
+
+
+@pytest.mark.parametrize(
+    ("first", "later"),
+    [(None, "postgresql://alice:Zq8madeUp41x@db:5432/runs"), (None, Login("alice", "Zq8madeUp41x")), (OLD, NEW)],
+)
+def test_what_cannot_come_back_is_named_unless_on_start_sets_it(tmp_path, first, later):
+    fit(tmp_path / "lost", 1, Sets({"db": first}, {"db": later}))
+    with pytest.warns(tl.TrainlabWarning, match="^Sets.db could not be restored"):
+        fit(tmp_path / "lost", 2, plugin := Sets({"db": first}, {}))
+    assert plugin.db == first
+    with warnings.catch_warnings(action="error", category=tl.TrainlabWarning):
+        for epochs in (1, 2):
+            fit(tmp_path / "again", epochs, plugin := LogsIn({"db": first}, {"db": later}))
+    assert plugin.db == later
+
+
+def test_a_changed_chat_marker_gives_no_old_result(tmp_path):
+    fit(tmp_path, 1, config={"user_token": "<|start_header_id|>user<|end_header_id|>"})
+    with pytest.raises(tl.TrainlabError, match="user_token"):
+        fit(tmp_path, 1, config={"user_token": "USER:"})
+
+
+def test_the_saved_source_holds_no_password(tmp_path):
+    class Downloads(nn.Linear):
+        def fetch(self):
+            user, password = "alice", "Aa1madeUp"
+            password = os.getenv("LAB") or password or "Bb2madeUp"
+            return {"auth": (user, "Cc3madeUp")}
+
+    fit(tmp_path, 1, model=Downloads(1, 1))
+    assert '{"auth": (user, "<redacted>")}' in next(tmp_path.glob("source/model-*.py")).read_text()
+    assert files_with("madeUp", tmp_path) == []

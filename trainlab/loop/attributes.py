@@ -6,6 +6,7 @@
 __all__ = ['MOST_ITEMS', 'Slot', 'Changes', 'inherit_changes', 'HookChanges']
 
 # %% ../../nbs/loop/attributes.ipynb #70a6d4c6
+import functools
 import pickle
 import random
 import warnings
@@ -26,7 +27,7 @@ from .placement import placed
 from .snapshots import CONTAINERS, assign, same_bits
 from ..store.secrets import redacted
 from ..store.state import from_checkpoint, to_checkpoint
-from ..store.withholding import with_live_secrets
+from ..store.withholding import Awaited, with_live_secrets
 from ..torch_internals import buffer_table, parameter_table
 
 # %% ../../nbs/loop/attributes.ipynb #2a337346
@@ -266,6 +267,15 @@ class Changes:
         self._set({slot: (self._with_live_secrets(slot, copy), same) for slot, (copy, same) in values.items()})
         if after_start:
             self._edited = {}
+
+    def await_secrets(self, entries: list[dict[str, Any]], awaited: Awaited) -> None:
+        """Note the secrets in some loaded entries. A holder that has trained in this process still has its latest."""
+        for entry in entries:
+            slot = Slot(*entry["slot"])
+            if slot.kind == "attribute" and slot.holder in self.holders and slot not in self._edited:
+                holder = self.holders[slot.holder]
+                live = functools.partial(vars(holder).get, slot.name)
+                awaited.add(str(slot), entry["now"], live, slot.name, None if holder in _left else entry.get("first"))
 
     def _set(self, values: Mapping[Slot, tuple[Any, bool]]) -> None:
         for slot, (copy, in_place) in values.items():

@@ -27,7 +27,7 @@ from .placement import set_aside, taken_back
 from .snapshots import CONTAINERS, Snapshot, WeightWatch, self_updating, worth_copying
 from .unsaved import Unsaved
 from ..store.state import from_checkpoint, to_checkpoint
-from ..store.withholding import with_live_secrets
+from ..store.withholding import Awaited, with_live_secrets
 from ..torch_internals import buffer_table, is_persistent, parameter_table, uncompiled
 
 # %% ../../nbs/loop/inventory.ipynb #b5984888
@@ -201,7 +201,7 @@ class Inventory:
         self._roots = {"model": self.model, "loss": loss, "train_step": step_fn}
         self._plugins, self._datasets = plugins or {}, datasets or {}
         self.modes, self.unsaved = Modes(self.model, optimizers.values()), Unsaved()
-        self.is_open = False
+        self.is_open, self.awaited = False, Awaited()
         self._look_again()
         self.groups: dict[str, Groups] = {}
         self.changes, self.data_changes = Changes({}), HookChanges({})
@@ -440,6 +440,14 @@ class Inventory:
         """Go back to what `state_dict` gave. An optimizer that it lacks stays as it is."""
         self.load_weights(state)
         self.data_changes.load_state_dict(state.get("datasets", []))
+        self.awaited = Awaited()
+        self.changes.await_secrets(state.get("attributes", []), self.awaited)
+        self.data_changes.await_secrets(state.get("datasets", []), self.awaited)
+        self.awaited.add("model", state["model"], self.model.state_dict)
+        self.awaited.add("loss", state.get("loss"), lambda: _learned_by(self.loss_module))
+        for part, owners in [("steppers", self._whole.steppers), ("optimizers", self.optimizers)]:
+            for name, owner in owners.items():
+                self.awaited.add(name, state.get(part, {}).get(name), owner.state_dict)
         for name, groups in self.groups.items():
             if name in state["optimizers"]:
                 own = with_live_secrets(state["optimizers"][name], groups.optimizer.state_dict())
@@ -463,3 +471,4 @@ class Inventory:
                 changes.note_start()
             else:
                 changes.load_state_dict(state.get(key, []), after_start=True)
+        self.awaited.name_lost(resumed=True)

@@ -6,6 +6,7 @@
 __all__ = ['HOOKS', 'Plugin', 'Status', 'TrainState']
 
 # %% ../../nbs/loop/plugins.ipynb #69e6cf44
+import functools
 import inspect
 import warnings
 from collections.abc import Callable, Iterable, Mapping
@@ -437,12 +438,14 @@ class TrainState:
         for name, plugin in self.plugins.items():
             if name in state["plugins"]:
                 saved, live = state["plugins"][name], plugin.state_dict()
-                whole = live
-                if not _overrides(plugin, "state_dict"):  # That leaves out the attributes that have not changed yet.
-                    whole = {key: value for key, value in vars(plugin).items() if key in saved or key in live}
+                whole = functools.partial(_whole_state, plugin, [*saved] if isinstance(saved, dict) else [])
                 nearby = [self.inventory.held_by_datasets(), vars(plugin)]
-                own = from_checkpoint(with_live_secrets(saved, whole, nearby=nearby))
+                own = from_checkpoint(with_live_secrets(saved, whole(), nearby=nearby))
                 plugin.load_state_dict(placed(own, self.device, live) if name in self._users else own)
+                if name in self._users:
+                    first = vars(plugin).get("_first", {})
+                    as_built = {key: value for key, value in first.items() if vars(plugin).get(key) is value}
+                    self.inventory.awaited.add(name, saved, whole, first=as_built)
         for name in _SAVED:
             setattr(self, name, from_checkpoint(state[name]))
         for name, empty in _SAVED_SINCE_FORMAT_2.items():
@@ -475,6 +478,15 @@ class TrainState:
         self.load_state_dict({**state, "branch": self.branch + 1, "seconds": self.seconds, "parents": parents})
         for plugin, name, value in lasting:
             setattr(plugin, name, value)
+        self.inventory.awaited.name_lost(resumed=False)
+
+
+def _whole_state(plugin: Plugin, saved: Iterable[str]) -> dict[str, Any]:
+    """A plugin's state, with those `saved` attributes that the default `state_dict` leaves out as unchanged."""
+    if _overrides(plugin, "state_dict"):
+        return plugin.state_dict()
+    names = {*saved, *plugin.state_dict()}
+    return {name: value for name, value in vars(plugin).items() if name in names}
 
 
 def _overrides(plugin: Plugin, hook: str) -> bool:

@@ -68,4 +68,4 @@ def source_of(things: Iterable[Any]) -> str:
         found |= dict.fromkeys([thing] if inspect.isroutine(thing) else type(thing).__mro__)
     libraries = ("torch", "builtins", "typing", "abc", "transformers", "peft", "lightning", "pytorch_lightning")
     own = [thing for thing in found if (getattr(thing, "__module__", "") or "").split(".")[0] not in libraries]
-    return scrubbed("\n\n".join(filter(None, map(_source, own))))
+    return "\n\n".join(map(scrubbed, filter(None, map(_source, own))))

@@ -12,11 +12,13 @@ import re
 from collections.abc import Iterator
 from urllib.parse import quote
 
+from .secret_code import secrets_in_code
 from trainlab.store.secret_names import (
     Suspicion,
     is_secret_setting,
     is_secret_value,
     looks_random,
+    reads_as_label,
     reads_as_words,
     suspicion_of,
 )
@@ -48,10 +50,13 @@ def _providers_keys(text: str) -> Iterator[Span]:
 
 # %% ../../nbs/store/secret_text.ipynb #e2fcd88e
 _REST = r"""[^\s'"<>\\)\]},]*[^\s'"<>\\)\]},.:;]"""
+_HOST_AND_PORT = r"(?:[\w-]++\.[\w.-]++:\d{2,5}|[A-Za-z][\w-]*+:(?:\d{4,5}|2[12]|80|443))(?!\.?\w)"
+_NEXT_ARGUMENT = r"""(?:\\?['"], |[ =])?(?:\\?['"])?"""  # in a command line, or in a list of arguments as it prints
+_ARGUMENT = r"""([^\n'"]{0,99}[^\s'"\\](?=\\?['"][,\])])|[^\s'"]+)"""
 _SHAPES = [
     ("@", r"""://([^\s/:?'"]*+:(?!\d+[/?#,'")\s])(?:[^\s/"]+|[^\s@"]{1,100}))@"""),
     ("@", r"://([\w-]{20,})@(?![\w-]+\.(?:dfs|blob)\.)"),
-    ("@", r"""(?<![\w:/.-])[\w.-]++:([^\s:@/'"]++)@(?:tcp\(|[A-Za-z][\w.-]*+:\d)"""),
+    ("@", rf"""(?<![\w:/.-])[\w.-]++:([^\s:@/'"]++)@(?:tcp\(|{_HOST_AND_PORT})"""),
     ("hook", rf"(?:hooks\.slack\.com/\w+|/api/webhooks|office\.com/webhook\w{{0,2}}|hooks\.zapier\.com)/({_REST})"),
     ("hook", r"/(?:web)?hooks?/((?=[a-z-]{0,40}[A-Z\d])[\w-]{20,}+)(?![./]\w)"),
     ("/services/T", r"/services/(T[A-Z0-9]+/B[A-Z0-9]+/\w+)"),
@@ -64,7 +69,8 @@ _SHAPES = [
     ("hc-ping.com/", r"hc-ping\.com/([\w-]+)"),
     (":", r"(?:/bot|(?<![\w:])(?=\d{8,12}:AA))(\d{6,12}:[\w-]{30,})"),
     ("ookie: ", r"""Cookie: ([\w.-]++=[^\n'"\\]+)"""),
-    ("curl ", r""" (?:-u|--user) ['"]?[\w.@-]++:([^\s'"]+)"""),
+    ("curl", rf"(?<![\w-])(?:--(?:proxy-)?user|-[A-Za-z]{{0,4}}[uU]){_NEXT_ARGUMENT}[\w.@-]*+:(?!//){_ARGUMENT}"),
+    ("sshpass", rf"sshpass{_NEXT_ARGUMENT}-p{_NEXT_ARGUMENT}{_ARGUMENT}"),
     ("uth", r"""(?:\bauth ?= ?|(?:Basic|Digest)Auth)\(['"][^'"\n]*+['"], *['"]([^'"\n]+)"""),
     (
         "PRIVATE KEY",
@@ -91,6 +97,9 @@ def _shapes(text: str) -> Iterator[Span]:
     for match in _SCHEME.finditer(text):
         token = match["token"]
         is_prose = len(token) < 20 and all(map(reads_as_words, token.split("-"))) and not re.search(r"\d", token)
+        is_file = re.search(r"\.[a-z][a-z0-9]{1,3}$", token) and not re.search("[A-Za-z0-9]{16}", token)
+        follows_word = re.fullmatch(r"\w |./", text[max(match.start() - 2, 0) : match.start()])
+        is_prose = is_prose or bool(is_file or (follows_word and reads_as_label(token)))
         if _is_login(token) if match["basic"] else not (is_prose or token.isdecimal()):
             yield match.span("token")
 
@@ -114,7 +123,7 @@ def _parameters(text: str) -> Iterator[Span]:
             continue
         signs = is_signed and (_SIGNATURE.fullmatch(name) or _OF_SIGNING.fullmatch(name))
         is_azures_code = name == "code" and len(value) >= 32 and looks_random(value.replace("%", ""))
-        if signs or is_azures_code or suspicion_of(name) >= Suspicion.UNLESS_WORDS or is_secret_setting(name, value):
+        if signs or is_azures_code or suspicion_of(name) >= Suspicion.UNLESS_LABEL or is_secret_setting(name, value):
             yield match.span("value")
 
 
@@ -185,18 +194,19 @@ class _Environment:
 
 
 def _counts(name: str, value: str) -> bool:
-    if len(value.strip()) < 8 or re.fullmatch("[A-Za-z][a-z]{,9}", value) or not is_secret_setting(name, value):
+    if len(value.strip()) < 8 or re.fullmatch("[A-Za-z][a-z]{,9}", value):
         return False
-    return not (os.path.isabs(value) and os.path.exists(value))
+    is_token = suspicion_of(name) is Suspicion.UNLESS_LABEL and is_secret_value(value, Suspicion.UNLESS_WORDS)
+    return (is_token or is_secret_setting(name, value)) and not (os.path.isabs(value) and os.path.exists(value))
 
 
 _environment = _Environment()
 
 # %% ../../nbs/store/secret_text.ipynb #eff99fa1
 _SIGNS = re.compile(
-    r"""=|@|:(?!//|\d{1,9}$)|--|\(['"]|earer |EARER |asic |assword |%3D|curl |hook|/services/T|/with/key/|hc-ping"""
+    r"""=|@|:(?!//|\d{1,9}$)|--|\(['"]|earer |EARER |asic |assword |%3D"""
+    "|curl|sshpass|hook|/services/T|/with/key/|hc-ping"
 )
-_PLACEHOLDER = re.compile(r"<redacted(:\d+)?>")
 
 
 def secret_spans(text: str) -> list[Span]:
@@ -210,13 +220,13 @@ def secret_spans(text: str) -> list[Span]:
     if _PROVIDERS_KEY.search(text):
         spans += _providers_keys(text)
     if _SIGNS.search(text):
-        spans += [*_shapes(text), *_parameters(text), *_assignments(text)]
+        spans += [*_shapes(text), *_parameters(text), *_assignments(text), *secrets_in_code(text)]
     if not spans:
         return spans
     joined: list[Span] = []
     for start, end in sorted(spans):
         if joined and start <= joined[-1][1]:
             joined[-1] = joined[-1][0], max(end, joined[-1][1])
-        elif _PLACEHOLDER.sub("", text[start:end]):
+        elif text[start:end].replace("<redacted>", ""):
             joined.append((start, end))
     return joined

@@ -6,7 +6,7 @@
 __all__ = ['SIDE', 'to_checkpoint', 'from_checkpoint']
 
 # %% ../../nbs/store/state.ipynb #1aa7f08d
-from collections import Counter, OrderedDict, deque
+from collections import Counter, OrderedDict, deque, namedtuple
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,11 +14,13 @@ import numpy as np
 import torch
 
 from ..errors import TrainlabError
-from .secrets import TAG
+from .secret_names import suspicion_of
+from .secrets import TAG, fields_of, scrubbed_data
 
 # %% ../../nbs/store/state.ipynb #de03ce95
 SIDE = "trainlab_side"  # the attribute in which a copy says whether its original lay on the "device" or the "host"
 _PLAIN = (bool, int, float, complex, str, bytes, bytearray, type(None), torch.dtype, torch.device, torch.Size)
+_named_tuples: dict[tuple[str, ...], Any] = {}  # the classes that may hold secrets, by their names and fields
 
 
 def to_checkpoint(state: Any, where: str = "state", _copies: dict[Any, torch.Tensor] | None = None) -> Any:
@@ -39,16 +41,28 @@ def to_checkpoint(state: Any, where: str = "state", _copies: dict[Any, torch.Ten
         return {TAG: "deque", "items": to_checkpoint(list(state), where, copies), "maxlen": state.maxlen}
     if isinstance(state, Mapping):
         kind: Any = type(state) if type(state) in (OrderedDict, Counter) else dict
-        keys = [key.item() if isinstance(key, np.generic) else to_checkpoint(key, where) for key in state]
+        keys = [key.item() if isinstance(key, np.generic) else _as_key(key, where) for key in state]
         values = [to_checkpoint(value, f"{where}[{key!r}]", copies) for key, value in state.items()]
         return _with_attributes(kind(dict(zip(keys, values, strict=True))), state)
+    if isinstance(state, tuple) and (fields := fields_of(state)) and any(map(suspicion_of, fields)):
+        _named_tuples[type(state).__name__, *fields] = type(state)
+        named = to_checkpoint(fields, where, copies) | {TAG: ["namedtuple", type(state).__name__]}
+        if scrubbed_data(named) is not named:  # Only the names of its fields show which of them is a secret.
+            return named
     for sequence in (list, tuple, set):
         if isinstance(state, sequence):
-            return sequence(to_checkpoint(value, f"{where}[…]", copies) for value in state)
+            copy: Any = _as_key if sequence is set else to_checkpoint
+            return sequence(copy(value, f"{where}[…]", copies) for value in state)
     raise TrainlabError(
         f"{where} is a {type(state).__name__}, which a checkpoint cannot hold. "
         "Use numbers, text, tensors, arrays, and lists and dicts of them."
     )
+
+
+def _as_key(key: Any, where: str, copies: dict[Any, torch.Tensor] | None = None) -> Any:
+    if isinstance(key, tuple) and type(key) not in _PLAIN:
+        return tuple(_as_key(part, where, copies) for part in key)
+    return to_checkpoint(key, where, copies)
 
 
 def from_checkpoint(state: Any) -> Any:
@@ -59,6 +73,10 @@ def from_checkpoint(state: Any) -> Any:
         return np.frombuffer(state["bytes"], state["type"]).reshape(state["shape"]).copy()[()]
     if isinstance(state, dict) and state.get(TAG) == "deque":
         return deque(from_checkpoint(state["items"]), state["maxlen"])
+    if isinstance(state, dict) and (fields := fields_of(state)):
+        name = state[TAG][1]
+        kind: Any = _named_tuples.get((name, *fields)) or namedtuple(name, fields, rename=True)
+        return kind._make(map(from_checkpoint, fields.values()))
     if isinstance(state, dict):
         return _with_attributes(type(state)({key: from_checkpoint(value) for key, value in state.items()}), state)
     return type(state)(map(from_checkpoint, state)) if type(state) in (list, tuple, set) else state
