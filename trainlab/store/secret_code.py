@@ -60,7 +60,7 @@ def _bindings(node: ast.AST) -> Iterator[tuple[str, ast.expr]]:
             pairs += itertools.product(arguments, _defaults(node))  # add_argument("--password", default=...)
             if _name_of(function) in _LOOKUPS and len(arguments) > 1:
                 pairs += [(arguments[-2], arguments[-1])]
-            elif re.search("(^|_)login$|Auth$", _name_of(function)):
+            elif re.search("(^|_)login$|(Login|Auth|Credentials?)$", _name_of(function)):
                 yield "login", ast.Tuple(arguments)
     for pair in pairs:
         yield from _paired(*pair)

@@ -294,7 +294,7 @@ class Awaited:
             self._parts.append((wanted, stale, lambda: places(live())))
 
     def name_lost(self, resumed: bool) -> None:
-        """Warn of those that are not whole again. If the run was `resumed`, also of those that training had replaced."""
+        """Warn of those that are not whole again. If the run was `resumed`, also of those that training replaced."""
         lost: set[str] = set()
         for wanted, stale, live in self._parts:
             now = live()
