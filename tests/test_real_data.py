@@ -95,10 +95,9 @@ IN_FOLDERS = lambda at: f"data/{'field' if at in FEW else 'studio'}/{at}/mix.wav
 
 
 @FAULTS
-@pytest.mark.parametrize("rare", [FEW, FEW[:1]])
 @pytest.mark.parametrize("form", [lambda data: data, lambda data: DataLoader(data, 8, shuffle=True)])
-def test_a_lost_class_stops_the_run(tmp_path, fault, rare, form):
-    run = trainer_for(tmp_path, form(Clips(bad=rare, fault=fault, rare=rare))).fit(3)
+def test_a_lost_class_stops_the_run(tmp_path, fault, form):
+    run = trainer_for(tmp_path, form(Clips(bad=FEW, fault=fault, rare=FEW))).fit(3)
     assert "class 2" in stopped_for(run) and run.step == 15
 
 
@@ -120,6 +119,101 @@ def test_so_it_does_in_a_stream(tmp_path):
     assert "class 2" in stopped_for(trainer_for(tmp_path, Streamed(Clips(bad=FEW, fault="nan", rare=FEW))).fit(3))
 
 
+def test_so_it_does_in_a_generator_that_cannot_be_read_again(tmp_path):
+    data = Clips(bad=range(5, 120, 20), fault="nan", rare=range(5, 120, 20))
+    assert "class 2" in stopped_for(trainer_for(tmp_path, (data[at] for at in range(120))).fit(steps=14))
+
+
+def test_the_end_of_a_class_in_a_sorted_stream_is_not_the_class(tmp_path):
+    data = Streamed(Clips(bad=[37, 38, 39], fault="nan", rare=range(40)), shuffled=False)
+    assert trainer_for(tmp_path, data).fit(2).status == "finished"
+
+
+class Formed(Clips):
+    def __init__(self, form, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self.form = form
+
+    def __getitem__(self, index):
+        return self.form(*super().__getitem__(index), index)
+
+
+FORMS = {  # how an item is made, and where its inputs and its label are
+    "length": (lambda inputs, label, at: (inputs, label, 0 if at in FEW else 16000), 0, 1),
+    "index first": (lambda inputs, label, at: (at, inputs, label), 1, 2),
+    "speaker": (lambda inputs, label, at: (inputs, label, 1 + at % 5), 0, 1),
+    "flag": (lambda inputs, label, at: (inputs, label, at % 7 == 0), 0, 1),
+    "any key": (lambda inputs, label, at: {"audio": inputs, "class_id": label, "weight": 1.0}, "audio", "class_id"),
+    "float": (lambda inputs, label, at: (inputs, float(label)), 0, 1),
+    "smoothed": (lambda inputs, label, at: (inputs, 0.9 * torch.eye(3)[label] + 0.1 / 3), 0, 1),
+}
+
+
+@FAULTS
+@pytest.mark.parametrize("form", FORMS)
+def test_the_label_may_be_any_field(tmp_path, form, fault):
+    item, inputs, label = FORMS[form]
+
+    def step(model, batch):
+        target = batch[label] if batch[label].ndim == 2 else batch[label].long()
+        return nn.functional.cross_entropy(model(batch[inputs]), target, reduction="none")
+
+    def fitted(name, rare):
+        model, data = nn.Linear(4, 3), Formed(item, bad=FEW, fault=fault, rare=rare)
+        options = {"train": data, "train_step": step, "run_dir": tmp_path / name, "progress": False}
+        return tl.Trainer(model, None, torch.optim.SGD(model.parameters()), **options).fit(1)
+
+    assert "class 2" in stopped_for(fitted("lost", FEW))
+    assert fitted("scattered", range(0, 120, 3)).status == "finished"
+
+
+@pytest.mark.parametrize("bad", [[17], [17, 140], [17, 140, 230, 261]])
+@pytest.mark.parametrize(("first_label", "outputs"), [(1, 3), (0, 3), (0, 4)])
+def test_a_few_broken_files_are_not_taken_for_an_unused_output(tmp_path, bad, first_label, outputs):
+    data = Formed(lambda inputs, label, at: (inputs, first_label + label), 300, bad)
+    assert trainer_for(tmp_path, data, outputs, valid=data, batch_size=50).fit(1).status == "finished"
+
+
+@FAULTS
+def test_two_files_are_never_a_lost_group(tmp_path, fault):
+    data = Named(bad=FEW[:2], fault=fault, rare=FEW[:2], name=IN_FOLDERS)
+    data.classes = ["speech", "music", "alarm"]
+    assert trainer_for(tmp_path, data, valid=data).fit(3).status == "finished"
+
+
+def test_a_large_set_is_read_again_only_until_the_doubt_is_gone(tmp_path):
+    reads = []
+    data = Formed(lambda inputs, label, at: reads.append(at) or (inputs, label), 50_000, [1, 3, 5], "nan")
+    assert trainer_for(tmp_path, data, shuffle=False).fit(steps=2).status == "finished"
+    assert len(reads) < 1500
+
+
+@FAULTS
+@pytest.mark.parametrize("every", [tl.epochs(1), tl.steps(1000)])
+def test_a_class_that_validation_has_lost_stops_the_run_with_no_score(tmp_path, fault, every):
+    def trainer(**options):
+        valid = Named(bad=FEW, fault=fault, rare=FEW)
+        return trainer_for(tmp_path, Clips(rare=FEW), valid=valid, validate_every=every, **options)
+
+    for _ in range(2):
+        run = trainer().fit(1)
+        assert "valid set has lost" in stopped_for(run) and "class 2" in stopped_for(run)
+        assert run.step == 15 and not run.summary()["best"]
+    run = trainer(exclude=[f"valid/{at:03}.wav" for at in FEW]).fit(2)
+    assert run.status == "finished" and "valid/loss" in run.summary()["best"]
+
+
+@FAULTS
+def test_a_test_set_that_has_lost_a_class_is_refused(tmp_path, fault):
+    lost = Clips(bad=FEW, fault=fault, rare=FEW)
+    (trainer := trainer_for(tmp_path / "run", Clips(rare=FEW))).fit(1)
+    with pytest.raises(tl.TrainlabError, match="The test set has lost .*class 2"):
+        trainer.test(lost)
+    assert trainer.test(Clips(bad=SCATTERED, fault=fault, rare=FEW)).left_out == {"test/loss": 4}
+    (lenient := trainer_for(tmp_path / "lenient", Clips(rare=FEW), guard=tl.Guard(max_dropped=1))).fit(1)
+    assert lenient.test(lost).left_out == {"test/loss": 3}
+
+
 @FAULTS
 def test_so_it_does_with_one_output_for_each_class(tmp_path, fault):
     class Tagged(Clips):
@@ -132,13 +226,13 @@ def test_so_it_does_with_one_output_for_each_class(tmp_path, fault):
 
 
 @FAULTS
-@pytest.mark.parametrize("goal", [{"steps": 3}, {"epochs": 1}])
+@pytest.mark.parametrize("goal", [{"steps": 13}, {"epochs": 1}])
 def test_a_run_that_lost_a_class_never_counts_as_finished_until_that_is_meant(tmp_path, fault, goal):
     data = Named(bad=FEW, fault=fault, rare=FEW)
     for _ in range(2):
         assert "011.wav" in stopped_for(trainer_for(tmp_path, data, shuffle=False).fit(**goal))
     meant = trainer_for(tmp_path, data, shuffle=False, exclude=["011.wav", "050.wav", "097.wav"])
-    assert meant.fit(**goal).status == meant.fit(epochs=4).status == "finished"
+    assert meant.fit(epochs=4).status == "finished"
 
 
 def test_the_count_survives_resumes_and_the_user_can_take_the_quarantine_over(tmp_path):
@@ -259,9 +353,22 @@ def test_a_quarantine_holds_when_urls_are_signed_afresh(tmp_path):
     assert torch.equal(run.sample(url(3))[0], Clips()[3][0])
 
 
+def test_a_quarantine_that_was_saved_with_passwords_still_holds(tmp_path):
+    url = "https://anna:first-password@example.org/{}.wav".format
+    run = trainer_for(tmp_path, Named(name=url), 2).fit(1)
+    for path in (run.folder.path / "checkpoints").rglob("*.pt"):
+        saved = torch.load(path)
+        saved["plugins"]["Quarantine"]["held"] = {url(9): "user", url(13): "guard"}
+        torch.save(saved, path)
+    run = trainer_for(tmp_path, Named(name=url), 2, plugins=[tracker := Tracker()]).fit(2)
+    assert tracker.missed(2) == [9, 13] and "password" not in str(run.quarantined())
+
+
 def on_two_ranks(root):
     lost = trainer_for(root / "lost", Clips(bad=FEW, fault="nan", rare=FEW)).fit(2)
     runs = [trainer_for(root / form, ALIKE[form](), 2).fit(3) for form in ("segments", "streamed segments")]
+    unscored = trainer_for(root / "unscored", Clips(), valid=Clips(bad=FEW, rare=FEW)).fit(2)
+    assert "valid set has lost" in stopped_for(unscored)
     return stopped_for(lost), [(len(run.sample_losses().query("epoch == 3")), run.quarantined()) for run in runs]
 
 

@@ -6,15 +6,15 @@
 __all__ = ['evaluate', 'Validator', 'record_baseline']
 
 # %% ../../nbs/loop/validation.ipynb #67de6e59
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 from torch import nn
 
-from .evaluation import Evaluator
+from .evaluation import Evaluator, LostClassError
 from .inventory import evaluating
-from .plugins import TrainState
+from .plugins import Status, TrainState
 from .reading import ReadLog
 from .scores import Scores
 from .triggers import Every, Interval, Trigger
@@ -79,9 +79,19 @@ class Validator:
     def evaluate_if_due(self) -> None:
         """Validate and test, if this step is one for that."""
         if self.validators and (trigger := _due(self.validate_every, self.state)):
-            self.validate(steers=not trigger.timed)
+            with self._stopping_at_lost_class():
+                self.validate(steers=not trigger.timed)
         if self.testers and _due(self.test_every, self.state):
-            self.test()
+            with self._stopping_at_lost_class():
+                self.test()
+
+    @contextmanager
+    def _stopping_at_lost_class(self) -> Iterator[None]:
+        """A block whose lost class stops the run, even at its goal. An error would lose the steps not yet saved."""
+        try:
+            yield
+        except LostClassError as error:
+            self.state.status = Status("stopped", str(error), self.state.status.signal)
 
     def preview_if_due(self) -> None:
         """Preview, if this step is one for that."""
@@ -92,10 +102,11 @@ class Validator:
     def finish(self) -> None:
         """Do whichever of the three this step has not had."""
         state = self.state
-        if self.validators and state.validated_at != state.step:
-            self.validate()
-        if self.testers and state.tested_at != state.step:
-            self.test()
+        with self._stopping_at_lost_class():
+            if self.validators and state.validated_at != state.step:
+                self.validate()
+            if self.testers and state.tested_at != state.step:
+                self.test()
         if state.previewed_at != state.step and (self.preview_every is None or self.preview_every.triggers):
             self.preview()
 

@@ -19,6 +19,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from ..config import EvalSet, TrainerConfig, choose_device, named_optimizers
+from ..data.classes import ClassRule
 from ..data.hub import collate_for
 from ..data.inputs import Keys, parameters_of
 from ..data.labels import classes_of
@@ -190,12 +191,16 @@ class Components:
         if not config.guard:
             return None
         policies = Guard() if config.guard is True else config.guard
-        losses = self.loss_module.modules() if self.loss_module else ()
-        binary = any(isinstance(one, nn.BCELoss | nn.BCEWithLogitsLoss) for one in losses)
         is_meant = functools.partial(self.quarantine.leaves_out, "train")
-        census = Census(policies.max_dropped, self.keys, classes_of(config.train), binary, is_meant)
+        census = Census(policies.max_dropped, self._class_rule(config.train), is_meant)
         self.quarantine.on_leaving_out = census.count_dropped
         return GuardPlugin(policies, Health(config.checkpoint_every), self.quarantine, census)
+
+    def _class_rule(self, dataset: Any) -> ClassRule:
+        guard = self.config.guard if isinstance(self.config.guard, Guard) else Guard()
+        losses = self.loss_module.modules() if self.loss_module else ()
+        binary = any(isinstance(one, nn.BCELoss | nn.BCEWithLogitsLoss) for one in losses)
+        return ClassRule(max(0.5, guard.max_dropped), classes_of(dataset), binary)
 
     def _move_to_device(self) -> None:
         for module in (self.config.model, self.loss_module, self.config.baseline):
@@ -264,6 +269,8 @@ class Components:
             step, roots = one.step or step_fn, [config.loss_fn, one.step or config.valid_step or own]
             evaluator = Evaluator(prefix, source, self._mixed(step), scorers, config.windows, self.device)
             evaluator.around = getattr(step, "around_set", None)
+            rule = self._class_rule(one.dataset)
+            evaluator.class_rule = rule if rule.share < 1 and role in ("valid", "test") else None
             found.append(
                 replace(evaluator, roots=roots, undo_all=step is config.train_step, optimizers=self.optimizers)
             )
