@@ -311,7 +311,7 @@ class Run:
             processor: The processor or tokenizer to save beside it. None takes the recipe's, the collate function's or
                 the base model's.
         """
-        from trainlab.deploy.pretrained import find_processor, write_pretrained
+        from trainlab.deploy.pretrained import example_of, find_processor, write_pretrained
 
         model = self.model(checkpoint)
         if processor is None and self.folder.about().get("recipe"):
@@ -319,7 +319,8 @@ class Run:
         if processor is None:
             config = self.trainer and self.trainer.config
             processor = find_processor(model, config and getattr(config.train, "collate_fn", config.collate_fn))
-        return write_pretrained(model, processor, folder, merged, self.folder)
+        call = self.trainer and example_of(self.trainer)
+        return write_pretrained(model, processor, folder, merged, self.folder, call)
 
     def save_safetensors(self, path: str | os.PathLike[str], checkpoint: str | int = "best") -> Path:
         """Write a checkpoint's weights as one safetensors file, and return its path.

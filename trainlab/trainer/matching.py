@@ -15,28 +15,45 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..errors import TrainlabError, format_names
+from ..errors import TrainlabError, format_names, require
 
 # %% ../../nbs/trainer/matching.ipynb #71980eae
 _INSERTED = ("_orig_mod", "base_layer")  # torch.compile and peft put these anywhere in a name.
 _DEEPEST = 4  # the most parts of a prefix
 
 
+def _parts(name: str) -> tuple[str, ...]:
+    return tuple(part for part in name.split(".") if part and part not in _INSERTED)
+
+
+def _saved_names(model: nn.Module) -> dict[str, str]:
+    """For each weight of the active `peft` adapter of `model`, its name in an adapter's file."""
+    if not (adapters := getattr(model, "peft_config", None)):
+        return {}
+    active: Any = getattr(model, "active_adapters", list(adapters))
+    weights, adapter = model.state_dict(), (active() if callable(active) else active)[0]
+    saved = require("peft", "asr").get_peft_model_state_dict(model, dict(weights), adapter, save_embedding_layers=False)
+    names = {id(weight): name for name, weight in saved.items()}
+    return {name: names[id(weight)] for name, weight in weights.items() if id(weight) in names}
+
+
 def _cuts(name: str) -> Iterator[tuple[str, str]]:
     """Each way to cut a name into a prefix and the rest."""
-    parts = [part for part in name.split(".") if part not in _INSERTED]
+    parts = _parts(name)
     return ((".".join(parts[:at]), ".".join(parts[at:])) for at in range(min(len(parts), _DEEPEST + 1)))
 
 
-def pairings(own: Collection[str], given: Collection[str]) -> dict[tuple[str, str], dict[str, str]]:
+def pairings(
+    own: Collection[str], given: Collection[str], aliases: Mapping[str, str] | None = None
+) -> dict[tuple[str, str], dict[str, str]]:
     """For each prefix of the `given` names and each of the model's `own`, the given name that each own one gets."""
     by_rest, found = defaultdict(list), defaultdict[tuple[str, str], dict[str, str]](dict)
     own_prefixes, given_prefixes = ({prefix for name in side for prefix, _ in _cuts(name)} for side in (own, given))
     for name in given:
         for prefix, rest in _cuts(name):
             by_rest[rest].append((prefix, name))
-    for name in own:
-        for prefix, rest in _cuts(name):
+    for name, spelling in [*(aliases or {}).items(), *zip(own, own, strict=True)]:  # Its own name wins.
+        for prefix, rest in _cuts(spelling):
             # One prefix stands for another only if the other side lacks each, and more than "weight" follows.
             may_be_renamed = "." in rest and prefix not in given_prefixes
             for given_prefix, given_name in by_rest[rest]:
@@ -86,11 +103,21 @@ class Match:
                     return True
         return False
 
+    def _fills_its_module(self) -> bool:
+        module = tuple(os.path.commonprefix([_parts(self.layers[name])[:-1] for name in self.taken]))
+        inside = [name for name in self.own if _parts(name)[: len(module)] == module]
+        parts, filled = ({_parts(name)[len(module)] for name in names} for names in (inside, self.taken))
+        return len(parts - filled) <= max(len(filled), 2) or 2 * self.size > _size(self.own, inside)
+
     def is_enough(self, prefix: str) -> bool:
         """Whether it takes over half of either side's weights, or a body that begins the module `prefix`."""
-        if 2 * self.size > min(_size(self.own, self.own), _size(self.given, self.given)):
-            return True
         used, given_layers = {self.pairs[name] for name in self.taken}, _layers(self.given)
+        if 2 * self.size > _size(self.own, self.own) or len(used) == len(self.given):
+            return True
+        if not self._fills_its_module():
+            return False
+        if 2 * self.size > _size(self.given, self.given):
+            return True
         unused = {given_layers[name] for name in self.given if name not in used}
         unfilled = {self.layers[name] for name in self.own if name not in self.taken}
         if min(len(unused), len(unfilled)) > 1 or self.other_inputs:
@@ -113,11 +140,67 @@ class Match:
         return mine.keys() == theirs.keys() and all(torch.equal(mine[key], theirs[key]) for key in mine)
 
 
+def _left_over(match: Match, prefixes: tuple[str, str]) -> dict[str, tuple[str, ...]]:
+    """The given weights that have no name in the model, each with the place that it would have there."""
+    source, target = map(_parts, prefixes)
+    paired = {*match.pairs.values()}
+    return {
+        name: target + _parts(name)[len(source) :]
+        for name, weight in match.given.items()
+        if name not in paired and torch.is_tensor(weight) and weight.is_floating_point()
+        if _parts(name)[: len(source)] == source
+    }
+
+
+def _dropped(match: Match, left_over: Mapping[str, tuple[str, ...]]) -> list[str]:
+    """The weights that are left over though they change what a layer of the model does, as an adapter's do."""
+    layers = {name: _parts(name)[:-1] for name in match.own if match.layers[name] != name}
+    layers |= {name: _parts(name)[:-1] for name in match.taken if "base_layer" in match.pairs[name]}
+    taken, last = {layers[name] for name in match.taken if name in layers}, _parts([*match.own][-1])
+    # An adapter's file lacks the layers that it adapts, so those count without being taken.
+    adapted = taken | {layer for layer in layers.values() if last[: len(layer)] != layer}
+    prompts = [name for name in match.given if name.startswith(("prompt_encoder.", "prompt_embeddings"))]
+    return [
+        name
+        for name, place in left_over.items()
+        if any(place[:at] in (adapted if name.startswith("base_model.model.") else taken) for at in range(len(place)))
+    ] + [name for name in prompts if name not in match.pairs.values()]
+
+
+def _numbered(place: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], int, tuple[str, ...]]]:
+    """For each number in a name: the module that it counts in, the number, and the rest."""
+    return ((place[:at], int(part), place[at + 1 :]) for at, part in enumerate(place) if part.isdecimal())
+
+
+def _renumbered(match: Match, left_over: Mapping[str, tuple[str, ...]]) -> list[str]:
+    """The weights that are left over because the layers of a `Sequential` have other numbers in the model."""
+    paired, unpaired, last = defaultdict(set), defaultdict(list), _parts([*match.own][-1])
+    for name, weight in match.own.items():
+        for module, number, rest in _numbered(_parts(name)):
+            if name in match.pairs:
+                paired[module].add(number)
+            elif _parts(name)[:-1] != last[:-1]:  # The last layer may be a new head.
+                unpaired[module, rest].append(getattr(weight, "shape", None))
+    filled = {
+        module: number for module, number, _ in sorted(one for name in match.taken for one in _numbered(_parts(name)))
+    }
+    return [
+        name
+        for name, place in left_over.items()
+        for module, number, rest in _numbered(place)
+        if number not in paired[module] and (module in filled or last[: len(module)] != module)
+        if number < filled.get(module, 0) or match.given[name].shape in unpaired[module, rest]
+    ]
+
+
 def match_weights(model: nn.Module, given: Mapping[str, Any], origin: str) -> Match:
     """The match of `given` weights to `model` that takes the most. `origin` says in an error where they are from."""
     own = model.state_dict(keep_vars=True)
     layers = _layers(own)
-    matches = {prefixes: Match(own, given, pairs, layers) for prefixes, pairs in pairings(own, given).items()}
+    matches = {
+        prefixes: Match(own, given, pairs, layers)
+        for prefixes, pairs in pairings(own, given, _saved_names(model)).items()
+    }
     if not matches:
         raise TrainlabError(
             f"init_from: no weight in {origin} ({format_names(list(given), 3)}) fits this model's names "
@@ -125,6 +208,19 @@ def match_weights(model: nn.Module, given: Mapping[str, Any], origin: str) -> Ma
         )
     ranks = {prefixes: (match.size, prefixes == ("", ""), len(match.pairs)) for prefixes, match in matches.items()}
     best = matches[first := max(ranks, key=ranks.__getitem__)]
+    left_over = _left_over(best, first)
+    if dropped := _dropped(best, left_over):
+        raise TrainlabError(
+            f"init_from: this model has no place for {format_names(dropped, 3)} of {origin}, without which its layers "
+            "are not the trained ones. Give the model the same adapter or parametrization, or fold that in first, as "
+            "run.save_pretrained(folder, merged=True) does. To do without them, pass a state_dict of the rest."
+        )
+    if moved := _renumbered(best, left_over):
+        raise TrainlabError(
+            f"init_from: the layers of {origin} are numbered differently from this model's, as when a Dropout is added "
+            f"to a Sequential, so {format_names(moved, 3)} would be lost or misplaced. "
+            "Give init_from a state_dict with just the weights that you mean, under this model's names."
+        )
     if not best.size or best.changes_width() or not best.is_enough(first[1]):
         left = [name for name in own if name not in best.taken]
         causes = ["{} is {} there and {} here".format(name, *best.shapes(name)) for name in best.clashes[:2]]
