@@ -325,3 +325,11 @@ def test_init_from_takes_an_adapter_whole_or_refuses_it(tmp_path, options):
     for at, other in enumerate([bert(), with_lora(bert(), task_type="SEQ_CLS")]):
         again = trained(other, CLASSES, tmp_path / f"merged{at}", lr=0.0, init_from=whole)
         assert_same_outputs(again.model(), run, CLASSES)
+
+
+def test_init_from_refuses_what_an_adapter_would_spoil(tmp_path):
+    headed = with_lora(bert(), task_type="SEQ_CLS").state_dict()
+    with pytest.raises(tl.TrainlabError, match="no place for .*classifier.modules_to_save"):
+        trained(with_lora(bert()), CLASSES, tmp_path / "head", init_from=headed)
+    with pytest.raises(tl.TrainlabError, match="cut from its base by pissa"):
+        trained(with_lora(bert(), init_lora_weights="pissa"), CLASSES, tmp_path / "cut", init_from=bert().state_dict())

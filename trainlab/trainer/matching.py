@@ -30,8 +30,8 @@ def _saved_names(model: nn.Module) -> dict[str, str]:
     """For each weight of the active `peft` adapter of `model`, its name in an adapter's file."""
     if not (adapters := getattr(model, "peft_config", None)):
         return {}
-    active: Any = getattr(model, "active_adapters", list(adapters))
-    weights, adapter = model.state_dict(), (active() if callable(active) else active)[0]
+    active, weights = getattr(model, "active_adapter", None), model.state_dict()
+    adapter = active if isinstance(active, str) else next(iter(adapters))
     saved = require("peft", "asr").get_peft_model_state_dict(model, dict(weights), adapter, save_embedding_layers=False)
     names = {id(weight): name for name, weight in saved.items()}
     return {name: names[id(weight)] for name, weight in weights.items() if id(weight) in names}
@@ -140,6 +140,20 @@ class Match:
         return mine.keys() == theirs.keys() and all(torch.equal(mine[key], theirs[key]) for key in mine)
 
 
+_PROMPTS = ("prompt_encoder.default.", "prompt_embeddings")
+_CUT_FROM_THE_BASE = ("pissa", "olora", "corda", "loftq")  # These adapters start as a part of the base's weights.
+
+
+def _require_plain_start(model: nn.Module, match: Match, origin: str) -> None:
+    starts = [str(getattr(one, "init_lora_weights", "")) for one in getattr(model, "peft_config", {}).values()]
+    takes_base = any("base_layer" in name and "base_layer" not in match.pairs[name] for name in match.taken)
+    if takes_base and (cut := [start for start in starts if start.lower().startswith(_CUT_FROM_THE_BASE)]):
+        raise TrainlabError(
+            f"init_from: this model's adapter was cut from its base by {cut[0]}, and would be added to the weights of "
+            f"{origin}. Load those into the base before peft.get_peft_model."
+        )
+
+
 def _left_over(match: Match, prefixes: tuple[str, str]) -> dict[str, tuple[str, ...]]:
     """The given weights that have no name in the model, each with the place that it would have there."""
     source, target = map(_parts, prefixes)
@@ -159,12 +173,19 @@ def _dropped(match: Match, left_over: Mapping[str, tuple[str, ...]]) -> list[str
     taken, last = {layers[name] for name in match.taken if name in layers}, _parts([*match.own][-1])
     # An adapter's file lacks the layers that it adapts, so those count without being taken.
     adapted = taken | {layer for layer in layers.values() if last[: len(layer)] != layer}
-    prompts = [name for name in match.given if name.startswith(("prompt_encoder.", "prompt_embeddings"))]
-    return [
+    lost = [
         name
         for name, place in left_over.items()
         if any(place[:at] in (adapted if name.startswith("base_model.model.") else taken) for at in range(len(place)))
-    ] + [name for name in prompts if name not in match.pairs.values()]
+    ]
+    # peft keeps a prompt outside the base, and a trained head under a name of its own.
+    lost += [name for name in match.given if name.startswith(_PROMPTS) and name not in match.pairs.values()]
+    shapes = {_parts(name): getattr(weight, "shape", None) for name, weight in match.own.items()}
+    for name, place in left_over.items():
+        if "modules_to_save" in place:
+            at = place.index("modules_to_save")
+            lost += [name] if shapes.get(place[:at] + place[at + 2 :]) == match.given[name].shape else []
+    return list(dict.fromkeys(lost))
 
 
 def _numbered(place: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], int, tuple[str, ...]]]:
@@ -208,6 +229,7 @@ def match_weights(model: nn.Module, given: Mapping[str, Any], origin: str) -> Ma
         )
     ranks = {prefixes: (match.size, prefixes == ("", ""), len(match.pairs)) for prefixes, match in matches.items()}
     best = matches[first := max(ranks, key=ranks.__getitem__)]
+    _require_plain_start(model, best, origin)
     left_over = _left_over(best, first)
     if dropped := _dropped(best, left_over):
         raise TrainlabError(
@@ -217,7 +239,7 @@ def match_weights(model: nn.Module, given: Mapping[str, Any], origin: str) -> Ma
         )
     if moved := _renumbered(best, left_over):
         raise TrainlabError(
-            f"init_from: the layers of {origin} are numbered differently from this model's, as when a Dropout is added "
+            f"init_from: the layers of {origin} are of other kinds or numbered differently, as when a Dropout is added "
             f"to a Sequential, so {format_names(moved, 3)} would be lost or misplaced. "
             "Give init_from a state_dict with just the weights that you mean, under this model's names."
         )
