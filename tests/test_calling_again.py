@@ -102,21 +102,63 @@ def test_a_switch_of_mode_is_no_edit(tmp_path):
     assert run.events().empty
 
 
-def in_stages(run_dir, kill_at=None):
+def in_stages(run_dir, kill_at=None, epochs=(2, 4, 6), factor=0.5):
     trainer = trainer_for(run_dir, plugins=[At(kill_at, die)], checkpoint_every="1 step")
-    for stage in (1, 2, 3):
-        trainer.fit(2 * stage)
-        trainer.model[0].weight.data *= 0.5 if stage < 3 else 1
+    for stage, length in enumerate(epochs, 1):
+        trainer.fit(length)
+        trainer.model[0].weight.data *= factor if stage < 3 else 1
         trainer.config.optimizer.param_groups[0]["lr"] = 0.05 / (stage + 1)
 
 
-@pytest.mark.parametrize("kill_at", [4, 7, 9, 14, None])
+@pytest.mark.parametrize("kill_at", [4, 7, 9, 11, 14, None])
 def test_a_script_that_edits_between_stages_resumes_to_the_same_bits(tmp_path, kill_at):
     in_stages(tmp_path / "whole")
     finish(start(in_stages, tmp_path / "killed", kill_at))
     in_stages(tmp_path / "killed")
     killed, whole = (tl.Run.open(tmp_path / name).weights("latest") for name in ("killed", "whole"))
     torch.testing.assert_close(killed, whole, rtol=0, atol=0)
+
+
+def test_a_script_in_stages_may_go_further_but_not_edit_otherwise(tmp_path):
+    in_stages(tmp_path / "parts")
+    with pytest.raises(tl.TrainlabError, match="edit is another one, in 0.weight"):
+        in_stages(tmp_path / "parts", factor=0.25)
+    for name in ("parts", "whole"):
+        in_stages(tmp_path / name, epochs=(2, 4, 8))
+    parts, whole = (tl.Run.open(tmp_path / name).weights("latest") for name in ("parts", "whole"))
+    torch.testing.assert_close(parts, whole, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("way", ["copied", "loaded into a new model", "from another run"])
+def test_weights_that_come_by_another_way_are_kept(tmp_path, way):
+    run = (first := trainer_for(tmp_path / "run")).fit(2)
+    if way == "from another run":
+        model = trainer_for(tmp_path / "other").fit(1).load_weights(first.model)
+    else:
+        model = copy.deepcopy(first.model) if way == "copied" else network()
+        model.load_state_dict(run.weights("latest"))
+        EDITS["pruned"](trainer_for(tmp_path / "run", model))
+    expected = plain_epoch(copy.deepcopy(model))
+    torch.testing.assert_close(trainer_for(tmp_path / "run", model).fit(3).weights("latest"), expected)
+
+
+def test_an_edit_is_not_healthy_until_it_has_trained(tmp_path):
+    (trainer := trainer_for(tmp_path)).fit(2)
+    trainer.model[0].weight.data.fill_(torch.nan)
+    trainer.save()
+    trainer.rollback()
+    assert trainer.model[0].weight.isfinite().all()
+
+
+def test_a_finished_run_refuses_other_first_weights_and_a_change_that_was_saved(tmp_path):
+    trainer_for(tmp_path).fit(1)
+    nn.init.ones_((model := network())[0].weight)
+    with pytest.raises(tl.TrainlabError, match="began with other weights, in 0.weight"):
+        trainer_for(tmp_path, model).fit(1)
+    trainer_for(tmp_path, batch_size=8).save()
+    with pytest.raises(tl.TrainlabError, match="batch_size, from 16 to 8"):
+        trainer_for(tmp_path, batch_size=8).fit(1)
+    assert trainer_for(tmp_path).fit(1).step == 3
 
 
 class Cached(Dataset):

@@ -232,7 +232,7 @@ def test_a_run_that_lost_a_class_never_counts_as_finished_until_that_is_meant(tm
     for _ in range(2):
         assert "011.wav" in stopped_for(trainer_for(tmp_path, data, shuffle=False).fit(**goal))
     meant = trainer_for(tmp_path, data, shuffle=False, exclude=["011.wav", "050.wav", "097.wav"])
-    assert meant.fit(epochs=4).status == "finished"
+    assert meant.fit(**goal).status == meant.fit(epochs=4).status == "finished"
 
 
 def test_the_count_survives_resumes_and_the_user_can_take_the_quarantine_over(tmp_path):

@@ -55,7 +55,8 @@ def test_statistics_and_an_unfrozen_head(tmp_path, ema):
     model = peft.get_peft_model(base(), peft.LoraConfig(r=2, target_modules=["convolution"]))
     model.base_model.model.classifier.requires_grad_()
     items = [{"pixel_values": torch.randn(1, 16, 16) - 5, "labels": at % 2} for at in range(4)]
-    assert_both_ways(trained(model, items, tmp_path / "run", ema=ema), base(), items, tmp_path)
+    saved = assert_both_ways(trained(model, items, tmp_path / "run", ema=ema), base(), items, tmp_path)
+    assert not any("base_layer" in name for name in saved)
 
 
 @pytest.mark.parametrize("task", [None, "SEQ_CLS"])
@@ -91,12 +92,13 @@ def test_resized_embeddings_under_each_kind_of_lora(tmp_path, tied, options):
     assert_both_ways(run, second, TEXT, tmp_path)
 
 
-def test_a_plain_lora_holds_nothing_of_its_base_unless_that_is_gone(tmp_path):
+def test_a_plain_lora_holds_nothing_of_its_base_even_when_that_is_gone(tmp_path):
     load = llama(tmp_path / "base")
     run, fresh = trained(peft.get_peft_model(load(), peft.LoraConfig()), TEXT, tmp_path / "run"), load()
     assert all("lora_" in name for name in assert_both_ways(run, load(), TEXT, tmp_path / "there"))
     shutil.move(tmp_path / "base", tmp_path / "elsewhere")
-    assert any("embed_tokens" in name for name in assert_both_ways(run, fresh, TEXT, tmp_path / "gone"))
+    run.trainer.model.peft_config["default"].base_model_name_or_path = None  # or peft would ask the hub for it
+    assert all("lora_" in name for name in assert_both_ways(run, fresh, TEXT, tmp_path / "gone"))
 
 
 @pytest.mark.parametrize("is_on_disk", [True, False])

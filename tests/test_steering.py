@@ -192,7 +192,8 @@ class Steering(RuleBasedStateMachine):
     @rule(data=st.data())
     def roll_back(self, data):
         step, best = data.draw(st.sampled_from(self.run.checkpoints()["step"].tolist())), self.run.folder.checkpoint()
-        self.kept[file] = (file := self.run.folder.file(best)).read_bytes()
+        if step < len(self.line):  # Otherwise no branch is abandoned, and a better one may take its place.
+            self.kept[file] = (file := self.run.folder.file(best)).read_bytes()
         self.trainer.rollback(step)
         self.abandoned, self.line = self.line, self.line[:step]
         self.was_recorded("rollback")

@@ -16,7 +16,14 @@ import trainlab as tl
 
 INPUTS = torch.randn(48, 4, generator=torch.Generator().manual_seed(0))
 DATA = TensorDataset(INPUTS, INPUTS.sum(1, keepdim=True))
-PLUGINS = []  # what a test adds to every trial, without changing its options
+
+
+class DiesLater(tl.Plugin):
+    def on_step(self, training, step):
+        if left := int(os.environ.get("STEPS_TO_LIVE", 0)):
+            os.environ["STEPS_TO_LIVE"] = str(left - 1)
+            if left == 1:
+                die()
 
 
 def experiment(lr=0.05, fold=0, activation=nn.Identity, fault=""):
@@ -24,7 +31,7 @@ def experiment(lr=0.05, fold=0, activation=nn.Identity, fault=""):
         raise KeyError("a planted fault")
     model = nn.Sequential(nn.Linear(4, 1), activation())
     train, valid = (Subset(DATA, [at for at in range(48) if (at % 3 == fold) == held]) for held in (False, True))
-    plugins = [At(2, die)] if fault == "dies" else PLUGINS
+    plugins = [At(2, die)] if fault == "dies" else [DiesLater()]
     optimizer = torch.optim.SGD(model.parameters(), lr)
     return tl.Trainer(model, nn.MSELoss(), optimizer, train=train, valid=valid, batch_size=8, plugins=plugins)
 
@@ -72,17 +79,8 @@ def test_a_failure_is_a_row(tmp_path):
     assert "in experiment" in (tmp_path / "logs/fault=raises.log").read_text()
 
 
-class DiesLater(tl.Plugin):
-    steps = 0
-
-    def on_step(self, training, step):
-        DiesLater.steps += 1
-        if DiesLater.steps == 30:
-            die()
-
-
 def sweep_until_killed(run_dir, space, options):
-    PLUGINS.append(DiesLater())
+    os.environ["STEPS_TO_LIVE"] = "30"
     swept(run_dir, space, **options)
 
 
@@ -130,6 +128,8 @@ def test_a_longer_goal_carries_on_and_other_options_are_not_passed_off_as_traine
     ]:
         with pytest.raises(tl.TrainlabError, match=cause):
             swept(tmp_path, {"seed": [0, 1, 2]}, **{"epochs": 5} | options)
+    with pytest.raises(tl.TrainlabError, match="another goal"):
+        swept(tmp_path, {"seed": [2]}, epochs=9)
     assert swept(tmp_path, {"seed": [0, 1]}, epochs=5).summary()["finished"].tolist() == [2]
 
 

@@ -25,6 +25,7 @@ from .seeds import generator_at
 from .streams import DeferringStream, Stream
 from .structure import leaves_of
 from ..errors import TrainlabError
+from ..store.secrets import REDACTED
 
 # %% ../../nbs/data/sources.ipynb #cb2dbbee
 Source = Loader | Stream
@@ -201,7 +202,11 @@ def data_difference(before: dict[str, Any], now: dict[str, Any], mended: int = 0
     if before["size"] != now["size"]:
         was, has = (f"{size} samples" if size else "a stream" for size in (before["size"], now["size"]))
         return f"it had {was} and now has {has}"
-    if before.get("names") != now.get("names"):
+    # Earlier releases, which kept no tables, took the checksum with the names' secrets. The probed names stand for it.
+    probes, probes_now = before.get("samples", {}).keys(), now.get("samples", {}).keys()
+    had_secrets = "tables" not in before and any(REDACTED in name for name in probes)
+    probes_agree = probes <= probes_now or probes_now <= probes
+    if before.get("names") != now.get("names") and not (had_secrets and probes_agree):
         return "its samples have other names"
     if "tensors" in before and "tensors" in now and not _close(before["tensors"], now["tensors"]):
         return "its tensors hold other values"

@@ -115,7 +115,8 @@ def _first_weights(run: RunFolder) -> Mapping[str, Tensor]:
     with suppress(TrainlabError):  # A run that was restored from a tracker has no checkpoint of step 0.
         was_given = any(event.kind == "init_from" for event in queries.events(run.history, None))
         if not (was_given or run.options()["trainer"].get("init")):
-            return read_checkpoint(run.file(Checkpoint(0, 0)))["model"]
+            start = read_checkpoint(run.file(Checkpoint(0, 0)))
+            return {} if start["declared"].get("trained before") else start["model"]
     return {}
 
 
@@ -160,10 +161,10 @@ def write_adapter(model: Any, folder: Path, run: RunFolder | None) -> None:
     """Save the adapters of `model`, which has the weights of a checkpoint of `run`, each with all that it needs."""
     weights, is_peft, is_packed = model.state_dict(), base_of(model) is not model, is_quantized(model)
     on_disk = {} if is_packed else _base_on_disk(base_of(model))
-    model.save_pretrained(str(folder), **{"save_embedding_layers": False} if is_peft and not is_packed else {})
+    model.save_pretrained(str(folder), **{"save_embedding_layers": False} if is_peft and on_disk else {})
     for adapter in model.peft_config if is_peft else model.active_adapters()[:1]:
         names = base_names(model, adapter)
-        fresh = _base_at_start(model, names, run) if is_packed else on_disk
+        fresh = on_disk or _base_at_start(model, names, run)
         tied: dict[tuple[int, torch.Size], str] = {}
         for name, original in names.items():
             if original in fresh and fresh[original].numel():

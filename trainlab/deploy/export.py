@@ -28,6 +28,7 @@ from .signature import Flat, Signature, cpu_copy
 from ..errors import TrainlabError, format_names, require
 from ..files import writing
 from ..publishing import filling, finish_filling
+from ..store.secrets import scrubbed_data
 
 # %% ../../nbs/deploy/export.ipynb #12bb9113
 _OPSET, _MOST_BYTES = 18, 2**31 - 2**24
@@ -262,7 +263,7 @@ def export_onnx(
         graphs["stream.onnx"], described["stream"] = convert_stream(model, example, *names)
     mark = {"trainlab_export": EXPORT_FORMAT}
     nothing = {"preprocessing": "none: the inputs are the PyTorch model's", "postprocessing": "none"}
-    texts = {**files, "model.json": mark | nothing | dict(about or {}) | described | {"files": [*files]}}
+    texts = {**files, "model.json": mark | nothing | scrubbed_data(dict(about or {})) | described | {"files": [*files]}}
     contents = graphs | {name: _json(name, value) for name, value in texts.items()}
     with filling(out, lambda _: _earlier_export(out, further), last=["model.json"]) as built, writing(out):
         for name, data in contents.items():

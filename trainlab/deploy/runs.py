@@ -23,7 +23,6 @@ from ..loop.inventory import evaluating
 from ..loop.plugins import Plugin, TrainState
 from ..store.checkpoints import load_into
 from ..store.folder import RunFolder
-from ..store.secrets import scrubbed_data
 from ..store.trust import trust_export
 
 # %% ../../nbs/deploy/runs.ipynb #907478e8
@@ -57,7 +56,7 @@ def export_checkpoint(
     at, weights = folder.weights(checkpoint)
     load_into(model := cpu_copy(model), weights, str(folder.path))
     recipe = {"recipe": name} if (name := folder.about().get("recipe")) else {}
-    about = {"step": at.step, "branch": at.branch, **recipe, **scrubbed_data(dict(options.pop("about", None) or {}))}
+    about = {"step": at.step, "branch": at.branch, **recipe, **(options.pop("about", None) or {})}
     written = export_onnx(model, out=folder.path / "export" if out is None else out, about=about, **options)
     if folder.is_trusted():
         trust_export(written)

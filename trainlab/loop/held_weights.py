@@ -18,6 +18,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .attributes import Changes
+from .holders import is_users
 from .inventory import Survey
 from .modes import switches_do_work, with_modes
 from .snapshots import same_bits
@@ -109,7 +110,15 @@ def load_checkpoint(model: nn.Module, folder: RunFolder, which: str | int, avera
     entries |= {tuple(one["slot"]): one for one in attributes_in(folder.file(at))}
     own = [one for (_, kind, name), one in entries.items() if kind != "requires_grad" and name != "training"]
     if own:
+        holders = Survey({"model": model}).holders
+        libraries = {path for path, one in holders.items() if not is_users(type(one).__module__)}
+        # A library's private attributes describe its own machinery, such as which hooks it has installed.
+        own = [
+            one
+            for one in own
+            if not (one["slot"][0] in libraries and one["slot"][1:2] == ["attribute"] and one["slot"][2][0] == "_")
+        ]
         saved = {*map(id, uncompiled(model).state_dict(keep_vars=True).values())}
         device = next((weight.device for weight in model.parameters()), torch.device("cpu"))
-        Changes(Survey({"model": model}).holders, lambda: saved, device).load_state_dict(own)
+        Changes(holders, lambda: saved, device).load_state_dict(own)
     note_held(model, folder, at, loaded=True)

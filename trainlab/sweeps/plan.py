@@ -118,8 +118,9 @@ class Plan:
         for trial in earlier:
             if trial.status not in ("finished", "pruned") or not folder.run_of(trial).exists():
                 continue
+            is_asked = self._point_of(trial) is not None
             kinds = {
-                trial.status,
+                (trial.status, is_asked),
                 *(pair for pair in trial.options.items() if isinstance(pair[1], str) or pair[0] == "fold"),
             }
             if kinds <= covered:
@@ -130,7 +131,7 @@ class Plan:
             except Exception:  # If the trial is still wanted, it fails with this error when its turn comes.
                 continue
             covered |= kinds
-            if cause := changes_to_trial(trainer, with_first_weights=trial.made_with != self._fingerprint(options)):
+            if cause := changes_to_trial(trainer, trial.made_with != self._fingerprint(options), goes_on=is_asked):
                 raise TrainlabError(
                     f"{folder.path} holds the trial {trial.name}, and {cause}. Sweep into another run_dir, or undo "
                     "the change."

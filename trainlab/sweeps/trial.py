@@ -38,7 +38,7 @@ from .search import PRUNED, Pruning
 from ..trainer.api import Trainer
 from ..trainer.built_weights import first_sums, sums_of, unlike, weights_of
 from ..trainer.checkpointer import latest_state
-from ..trainer.earlier_calls import other_experiment
+from ..trainer.earlier_calls import Volatile, other_experiment
 from ..trainer.hyperparameters import Hyperparameters
 from ..trainer.own_weights import origin_marks
 from ..trainer.resume_check import as_it_stands, changes, declare, incompatibility
@@ -63,18 +63,22 @@ def _require_own_weights(trainer: Trainer) -> None:
     _trained.update(weights)
 
 
-def changes_to_trial(trainer: Trainer, with_first_weights: bool = False) -> str | None:
-    """How a trainer that was just built differs from its run in more than a longer goal, in words."""
+def changes_to_trial(trainer: Trainer, with_first_weights: bool = False, goes_on: bool = True) -> str | None:
+    """How a trainer that was just built differs from its run, in words. One that `goes_on` may have a longer goal."""
     config, components, folder = trainer.config, trainer.components, RunFolder(trainer.config.run_dir or "")
     if not (folder.has_trained() and folder.scores(None)) or (saved := latest_state(folder)[0]) is None:
         return None
     with kept_generators(components.device):
+        volatile = Volatile(components)
         materialise(components)
         hyperparameters = Hyperparameters(components.optimizers, [one.scheduler for one in components.schedules])
         declared = declare(components, hyperparameters, config.goal or Goal(), threads=1)
+        declared = volatile.left_out_of(declared, settings=False)
     before, now = as_it_stands(saved, declared | {"init_from": origin_marks(config)})
     if refused := incompatibility(before, now, config.allow_changes, trains=False):
         return f"that has {refused[0]}"
+    if not goes_on and before["goal"] != now["goal"]:
+        return "that has another goal, and is not in today's space, so it would not be carried on"
     changed = changes(before, now)
     if before["goal"] != now["goal"]:  # A schedule may be as long as the goal.
         changed = {name: pair for name, pair in changed.items() if not name.startswith("scheduler.")}

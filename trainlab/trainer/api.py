@@ -27,7 +27,7 @@ from ..errors import TrainlabError, TrainlabWarning
 from ..hunt.replay import Outcome
 from ..loop.distributed import launched, rank
 from ..loop.goals import Goal
-from ..loop.held_weights import held_by, switches_change_weights
+from ..loop.held_weights import held_by, note_held, switches_change_weights
 from ..loop.inventory import preserved
 from ..loop.logs import counting_steps
 from ..loop.modes import with_modes
@@ -495,6 +495,8 @@ class Trainer:
 
         with forking(run.folder, checkpoint, run_dir) as (hidden, place):
             child.configure(**more)
+            for copy in (one for one in (child.model, child.components.loss_module) if one is not None):
+                note_held(copy, RunFolder(hidden), Checkpoint(0, 0))  # Its weights are the parent's, and no edit.
             child.configure(run_dir=hidden, resume=True, goal=goal, allow_changes=[*child.config.allow_changes, "seed"])
             Trainer._command(child, set_up)  # opening it also records its options
         child.config.run_dir, child.run = place, Run(place).attach(child)

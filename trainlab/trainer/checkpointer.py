@@ -139,6 +139,16 @@ def _record_origin(state: TrainState, init_from: Any) -> str:
     return f"The first weights are from {source}" + (f", at its step {detail['step']}." if detail else ".")
 
 
+def _moved_origin(folder: RunFolder, init_from: Any) -> dict[str, tuple[Any, Any]]:
+    """The change, if the run that `init_from` names has another best checkpoint than when this one began from it."""
+    began = [event.detail for event in queries.events(folder.history, None) if event.kind == "init_from"]
+    with suppress(TrainlabError):  # It cannot be read any more.
+        now = origin_of(init_from)[1] if began and init_from is not None else {}
+        if now and now["id"] == began[0].get("id") and now["step"] != began[0]["step"]:
+            return {"the step of init_from": (began[0]["step"], now["step"])}
+    return {}
+
+
 def _unclaimed_state(saved: Mapping[str, Any], state: TrainState, trains: bool) -> dict[str, Any]:
     unclaimed = {key: own for key, own in saved["plugins"].items() if own and key not in state.plugins}
     if unclaimed and trains:
@@ -193,7 +203,7 @@ class Checkpointer:
         self.read_only = False  # a finished run is left as it is by an earlier stage's call, or on another device
         self.is_earlier_stage = False  # whether a script that is run again repeats a call before the run's latest
         self.edits = WeightEdits(components, state)
-        self._volatile: Volatile | None = None
+        self._volatile = Volatile(components)  # before any sample is loaded
         self._saved: tuple[int, ...] | None = None
         self._ended: tuple[Checkpoint, Status] | None = (
             None  # where and why, if the run had finished when it was opened
@@ -295,7 +305,9 @@ class Checkpointer:
         declared["init_from"] = None if saved and "model" in touched else origin_marks(config)
         declared["draws"] = self._draws
         if saved is None:
-            return _Start(None, declared | {"first": first, "first draws": self._draws}, threads, damaged, {}, None)
+            declared |= {"first": first, "first draws": self._draws}
+            declared["trained before"] = any(map(held_by, state.model.modules()))
+            return _Start(None, declared, threads, damaged, {}, None)
         return self._against(folder, saved, _Start(None, declared, threads, damaged, edits, None), touched)
 
     def _against(
@@ -310,7 +322,7 @@ class Checkpointer:
         if refused := incompatibility(*as_it_stands(saved, declared), allowed, trains=not finished):
             raise refusal(folder, *refused)
         changed = changes(*as_it_stands(saved, declared)) | start.changed
-        declared |= {key: earlier.get(key) for key in ("init_from", "first draws")}
+        declared |= {key: earlier.get(key) for key in ("init_from", "first draws", "trained before")}
         declared |= {"first": first_sums(components, folder, earlier), "edits": earlier.get("edits", {})}
         declared["kept"] = [*earlier.get("kept", ()), *kept_by_earlier_rule(folder, components.keep)]
         declared["varied"] = sorted({*earlier.get("varied", ()), *changed})
@@ -319,6 +331,9 @@ class Checkpointer:
         if finished:
             unseen = dict(changed if is_earlier else declared["untrained"][1])
             unseen |= {} if self._unused_seed is None else {"the seed": (components.seed, self._unused_seed)}
+            unseen |= _moved_origin(folder, components.config.init_from)
+            if Status(folder.about()["status"], folder.about().get("reason")).halted:
+                unseen.pop("exclude", None)  # The guard stopped it at its goal, and asked for that.
             cause = other_experiment(saved, declared, unseen)
             cause = cause or (
                 f"it began with other weights, in {format_names(other_first, 3)}" if other_first else None
@@ -347,7 +362,7 @@ class Checkpointer:
         self.state.inventory.open()
         with ExitStack() as stack:
             edits = stack.enter_context(self.state.inventory.resuming(saved)) if saved else {}
-            self._volatile = Volatile(self.components, saved["declared"].get("volatile", []) if saved else [])
+            self._volatile.names |= {*saved["declared"].get("volatile", ())} if saved else set()
             declared = declare(self.components, self.hyperparameters, self.goal, threads)
             return self._volatile.left_out_of(declared, settings=False), edits
 
@@ -425,7 +440,7 @@ class Checkpointer:
         self._saved = None
 
     def _checkpoint(self) -> dict[str, Any]:
-        if self._volatile and self.state.step:
+        if self.declared and self.state.step:
             self.declared = self._volatile.left_out_of(self.declared)
         needs: dict[str, Any] = {
             "pinned": [[*at] for at in self._pinned],

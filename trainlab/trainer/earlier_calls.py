@@ -25,10 +25,10 @@ from .resume_check import code_of, description, in_words
 
 # %% ../../nbs/trainer/earlier_calls.ipynb #d4d4e37a
 class Volatile:
-    """Watches the datasets' tables and the code's settings. `known` names those that an earlier call saw move."""
+    """Watches the datasets' tables and the code's settings."""
 
-    def __init__(self, components: Components, known: list[str]) -> None:
-        self.components, self.names = components, {*known}
+    def __init__(self, components: Components) -> None:
+        self.components, self.names = components, set[str]()
         self._glances = self._glance()
 
     def _glance(self) -> dict[str, Any]:

@@ -135,7 +135,7 @@ def code_of(components: Components) -> dict[str, Any]:
     for name, root in roots.items():
         code |= reached_by({name: root})
     code |= {f"model.{name}": value for name, value in layer_settings(config.model).items()}
-    trained = [name for name, _ in trained_weights(components)]
+    trained = sorted(name for name, _ in trained_weights(components))
     code["model.trained parameters"] = f"checksum {zlib.crc32(ascii(trained).encode()):08x}"
     # These hold files, clocks and loggers, which differ from call to call, so only their code and their numbers count.
     holders = {f"plugins.{plugin.state_key}": [plugin] for plugin in components.users_plugins}
