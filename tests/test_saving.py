@@ -255,6 +255,7 @@ def test_a_layer_that_an_earlier_run_trained(tmp_path):
 class Centred(nn.Module):
     def __init__(self, persistent):
         super().__init__()
+        torch.manual_seed(0)
         self.query = nn.Linear(1, 1)
         self.register_buffer("mean", torch.zeros(1), persistent=persistent)
 

@@ -256,7 +256,8 @@ def summary_of(table: HeldTable) -> dict[str, Any]:
     else:
         summary.add_column([values[at] for at in rows[_some(length, MOST_ROWS)].tolist()])
     projections = bytearray(np.array(summary.projections, np.float64))
-    return {"length": length, "checksum": summary.checksum, "projections": projections, "sizes": summary.sizes}
+    facts = {"length": length, "is_setting": not table.is_ordered and length <= 64}
+    return facts | {"checksum": summary.checksum, "projections": projections, "sizes": summary.sizes}
 
 
 def summaries_of(data: Any) -> dict[str, dict[str, Any]]:
@@ -280,7 +281,7 @@ def _same_values(before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
 def contents_difference(before: Mapping[str, Any], now: Mapping[str, Any], mended: int = 0) -> str | None:
     """How the summaries of two datasets differ, in words. As many files as may have been `mended` are let through."""
     for name, old in before.items():
-        if name not in now:
+        if name not in now or (mended and old["is_setting"] and now[name]["is_setting"]):
             continue
         where = f" in {name}" if name else ""
         if now[name]["length"] != old["length"] or not _same_values(old, now[name]):

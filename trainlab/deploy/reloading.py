@@ -23,6 +23,7 @@ from ..data.structure import cloned, count_samples, select_rows, tensors_in, to_
 from trainlab.deploy.adapters import (
     adapter_folder,
     base_again,
+    base_at_start,
     base_names,
     base_of,
     is_quantized,
@@ -158,7 +159,13 @@ def _fresh_base(model: Any, run: RunFolder | None, has_own_config: bool) -> Any:
         if found := base_again(base, **_computing_as(base), **{"config": config} if has_own_config else task):
             return found[0]
         with suppress(TypeError):  # Its class needs more arguments.
-            return type(base)(config)
+            built = type(base)(config)
+            own, first = built.state_dict(), base_at_start(model, base_names(model, _active(model)[0]), run)
+            fitting = {
+                name: weight for name, weight in first.items() if name in own and own[name].shape == weight.shape
+            }
+            built.load_state_dict(fitting, strict=False, assign=True)
+            return built
     model = copy.deepcopy(model, cut_from_graphs(model))
     if run:
         changed = attributes_in(run.file(run.checkpoint("latest")))
