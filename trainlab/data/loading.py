@@ -317,9 +317,11 @@ class _Workers:
                     deaths = 0
                     yield answer
                 return
-            except (RuntimeError, OSError, EOFError):
+            except (RuntimeError, OSError, EOFError) as error:
                 processes = worker_processes(self._running) if self._running is not None else []
-                if not multiprocessing.connection.wait([process.sentinel for process in processes], 0.5):
+                # A signal to the whole group ends the fork server too. Python starts another once it sees that.
+                is_server_gone = isinstance(error, ConnectionError) and not processes
+                if not (multiprocessing.connection.wait([one.sentinel for one in processes], 0.5) or is_server_gone):
                     raise
                 if self.context.get_start_method() != "fork" and any(one.exitcode == 1 for one in processes):
                     raise TrainlabError(

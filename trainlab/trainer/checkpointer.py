@@ -10,9 +10,9 @@ import time
 import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import yaml
@@ -22,7 +22,7 @@ from ..data.loading import Loader, tell_epoch
 from ..data.order import Cursor
 from ..errors import TrainlabError, TrainlabWarning, format_names
 from ..files import write_atomic
-from ..loop.goals import Goal, Monitor
+from ..loop.goals import Goal
 from ..loop.held_weights import differing, held_by
 from ..loop.plugins import Status, TrainState
 from ..loop.triggers import Interval
@@ -34,39 +34,30 @@ from ..store.recovery import recover_history
 from ..store.secrets import aligned, redacted
 from ..store.writer import RunWriter
 from ..torch_internals import uncompiled
-from .best import changes_the_loss, changes_the_scores, kept_by_earlier_rule, restart_best
+from .best import changes_the_loss, changes_the_scores, restart_best
 from .build import Components
-from .built_weights import first_sums, sums_of, weights_of
+from .built_weights import sums_of, weights_of
 from trainlab.trainer.earlier_calls import (
     Volatile,
     call_of,
     goal_of,
-    is_earlier_stage,
-    other_experiment,
-    require_result_stands,
-    with_untrained,
 )
 from .hyperparameters import Hyperparameters
 from trainlab.trainer.own_weights import (
-    Edit,
     WeightEdits,
     origin_marks,
     stage_checkpoints,
     touched_weights,
-    with_own_weights,
 )
 from .rates import Rates
 from trainlab.trainer.resume_check import (
-    as_it_stands,
     changes,
     declare,
     in_words,
-    incompatibility,
-    lacks_groups,
-    refusal,
     require_same_as_main,
     trainer_options,
 )
+from .resuming import Start, accepted
 from .starting import initialise, materialise, origin_of
 
 # %% ../../nbs/trainer/checkpointer.ipynb #012d0b80
@@ -98,17 +89,6 @@ def latest_state(folder: RunFolder) -> tuple[dict[str, Any] | None, list[Path]]:
     return None, []
 
 # %% ../../nbs/trainer/checkpointer.ipynb #d3d5d00a
-def _finished(components: Components, goal: Goal, saved: Mapping[str, Any]) -> str | None:
-    """Why the run that wrote a checkpoint has nothing left to do for `goal`."""
-    state = TrainState(
-        torch.nn.Identity(), {}, {"Monitor": (monitor := Monitor(components.keep.monitor, components.keep.mode))}
-    )
-    state.load_progress(saved)
-    if saved["declared"]["goal"] != asdict(goal):
-        state.stop_reason = None
-    return goal.reached(state, monitor)
-
-
 def _about_replaced_weights(model: torch.nn.Module, saved: dict[str, Any], folder: RunFolder) -> list[str]:
     held, own = held_by(model), uncompiled(model).state_dict()
     if not held or held_by(model, folder) or held.changed_in(model) or not differing(own, saved["model"]):
@@ -139,16 +119,6 @@ def _record_origin(state: TrainState, init_from: Any) -> str:
     return f"The first weights are from {source}" + (f", at its step {detail['step']}." if detail else ".")
 
 
-def _moved_origin(folder: RunFolder, init_from: Any) -> dict[str, tuple[Any, Any]]:
-    """The change, if the run that `init_from` names has another best checkpoint than when this one began from it."""
-    began = [event.detail for event in queries.events(folder.history, None) if event.kind == "init_from"]
-    with suppress(TrainlabError):  # It cannot be read any more.
-        now = origin_of(init_from)[1] if began and init_from is not None else {}
-        if now and now["id"] == began[0].get("id") and now["step"] != began[0]["step"]:
-            return {"the step of init_from": (began[0]["step"], now["step"])}
-    return {}
-
-
 def _unclaimed_state(saved: Mapping[str, Any], state: TrainState, trains: bool) -> dict[str, Any]:
     unclaimed = {key: own for key, own in saved["plugins"].items() if own and key not in state.plugins}
     if unclaimed and trains:
@@ -176,17 +146,6 @@ def _is_unrecorded(name: str, value: Any) -> bool:
     """Whether a change is to a plugin, or to a dataset's number. Those may say when to fail or to stop."""
     root = name.partition(".")[0].partition("/")[0]
     return root == "plugins" or (root in ("train", "valid") and not isinstance(value, str))
-
-
-class _Start(NamedTuple):
-    saved: dict[str, Any] | None  # the checkpoint to resume from
-    declared: dict[str, Any]
-    threads: int
-    damaged: list[Path]
-    changed: dict[str, tuple[Any, Any]]  # what differs from the checkpoint
-    finished: str | None  # why there is nothing left to do
-    edit: Edit | None = None  # the user's changes to the weights, which `saved` has
-    is_earlier_stage: bool = False
 
 
 class Checkpointer:
@@ -275,7 +234,7 @@ class Checkpointer:
             news.append(self.edits.take(start.edit))
         return news
 
-    def _read(self, folder: RunFolder, initialised: bool, to_goal: bool) -> _Start:
+    def _read(self, folder: RunFolder, initialised: bool, to_goal: bool) -> Start:
         components, config, state = self.components, self.components.config, self.state
         state.writer = RunWriter(folder)
         if folder.exists() and (recovered := recover_history(folder)):
@@ -307,45 +266,9 @@ class Checkpointer:
         if saved is None:
             declared |= {"first": first, "first draws": self._draws}
             declared["trained before"] = any(map(held_by, state.model.modules()))
-            return _Start(None, declared, threads, damaged, {}, None)
-        return self._against(folder, saved, _Start(None, declared, threads, damaged, edits, None), touched)
-
-    def _against(
-        self, folder: RunFolder, saved: dict[str, Any], start: _Start, touched: Mapping[str, list[str]]
-    ) -> _Start:
-        """`start` for a run that goes on from `saved`, unless today's call is refused."""
-        components, earlier, declared = self.components, saved["declared"], start.declared
-        finished = _finished(components, self.goal, saved) if self.to_goal else None
-        is_earlier, allowed = bool(finished) and is_earlier_stage(earlier, declared), [*components.config.allow_changes]
-        if is_earlier:
-            allowed += [role for role in ("train", "valid") if f"the {role} dataset" in earlier.get("varied", ())]
-        if refused := incompatibility(*as_it_stands(saved, declared), allowed, trains=not finished):
-            raise refusal(folder, *refused)
-        changed = changes(*as_it_stands(saved, declared)) | start.changed
-        declared |= {key: earlier.get(key) for key in ("init_from", "first draws", "trained before")}
-        declared |= {"first": first_sums(components, folder, earlier), "edits": earlier.get("edits", {})}
-        declared["kept"] = [*earlier.get("kept", ()), *kept_by_earlier_rule(folder, components.keep)]
-        declared["varied"] = sorted({*earlier.get("varied", ()), *changed})
-        declared["untrained"] = saved["step"], with_untrained(saved, changed)
-        saved, edit, other_first = with_own_weights(components, self.state, folder, saved, declared, touched)
-        if finished:
-            unseen = dict(changed if is_earlier else declared["untrained"][1])
-            unseen |= {} if self._unused_seed is None else {"the seed": (components.seed, self._unused_seed)}
-            unseen |= _moved_origin(folder, components.config.init_from)
-            if Status(folder.about()["status"], folder.about().get("reason")).halted:
-                unseen.pop("exclude", None)  # The guard stopped it at its goal, and asked for that.
-            cause = other_experiment(saved, declared, unseen)
-            cause = cause or (
-                f"it began with other weights, in {format_names(other_first, 3)}" if other_first else None
-            )
-            edited = edit.names if edit and edit.parameters and not edit.loaded else []
-            require_result_stands(folder, saved["step"], cause, edited)
-        if is_earlier and not edit and (at := stage_checkpoints(earlier).get(goal_of(declared))):
-            with suppress(TrainlabError):  # It was removed by hand.
-                saved = saved | {"model": read_checkpoint(folder.file(at))["model"]}
-        if lacks_groups(earlier, declared):  # which a script may be about to add, for its next call of fit
-            saved = saved | {"optimizers": {}}
-        return start._replace(saved=saved, changed=changed, finished=finished, edit=edit, is_earlier_stage=is_earlier)
+            return Start(None, declared, threads, damaged, {}, None)
+        start = Start(saved, declared, threads, damaged, edits, None)
+        return accepted(start, components, state, folder, touched, self.goal if to_goal else None, self._unused_seed)
 
     @property
     def data_repeats(self) -> bool:
