@@ -44,8 +44,8 @@ def sums_of(weights: Mapping[str, Tensor]) -> Sums:
     sums = {}
     for name, weight in weights.items():
         with suppress(TypeError, RuntimeError):  # A quantized tensor has no such operations.
-            parts = weight.detach().reshape(-1).split(2**22)
-            blocks = (part.cpu().real.double().nan_to_num(0, 0, 0) for part in parts)
+            parts = weight.detach().cpu().reshape(-1).split(2**17)  # which fit in the processor's cache
+            blocks = (part.real.double().nan_to_num(0, 0, 0) for part in parts)
             sums[name] = sum(torch.stack([block.abs().sum(), block.sum()]) for block in blocks).tolist()  # type: ignore[union-attr]
     return sums
 
