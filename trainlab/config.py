@@ -224,7 +224,8 @@ class TrainerConfig:
     datamodule: Any = _data(None, "A LightningDataModule, which gives a LightningModule its data.", _UNRECORDED)
     batch_size: int = _data(
         32,
-        "The number of samples in a batch. Under torchrun it is the total over all processes.",
+        "The number of samples in a batch. Under torchrun it is the total over all processes. A DataLoader has "
+        "its own.",
         check=_whole(1),
         recipes=True,
         same_on_ranks=True,
@@ -304,6 +305,13 @@ class TrainerConfig:
         OnResume.FREE,
         recipes=True,
     )
+    allow_overlap: bool = _data(
+        False,
+        "Whether the validation and test sets may share samples with the training set. Otherwise sets that are known "
+        "to do so are refused, unless they are the very same.",
+        OnResume.FREE,
+        recipes=True,
+    )
     review: Any = _data(
         None,
         "The path of a table of samples to leave out or relabel, as run.review.export() writes it.",
@@ -322,7 +330,7 @@ class TrainerConfig:
     seed: int | None = _step(
         None,
         "Fixes the order of samples, augmentation and dropout. By default it is the seed that you gave to "
-        "torch.manual_seed or to the DataLoader, or else 0.",
+        "torch.manual_seed or to the DataLoader, or else a fresh one, which the run records.",
         _REFUSED,
         check=_whole(0),
         record=lambda seed: seed,

@@ -84,6 +84,7 @@ OPTIMIZER_OPTIONS = {
     "scheduler.name": "cosine",
     "scheduler.steps": 1000,  # cosine: its length; step: how often the rate is cut
     "scheduler.warmup": 0,  # cosine
+    "scheduler.warmup_share": 0.1,  # cosine: the most of it that the warm-up takes, if its length follows the run's
     "scheduler.final": 0.02,  # cosine: the share of the rate that it ends on, and stays at
     "scheduler.factor": 0.5,  # step and plateau
     "scheduler.patience": 3,  # plateau, in validations
@@ -158,10 +159,9 @@ def trainer_arguments(
     if not arguments["monitor"]:
         arguments |= {"monitor": monitor, "mode": arguments["mode"] or mode}
     optimizer = optimizer_for(model, options)
-    direction = arguments["mode"] or ("min" if "loss" in arguments["monitor"] else mode)
     return arguments | {
         "optimizer": optimizer,
-        "scheduler": scheduler_for(optimizer, options, direction),
+        "scheduler": scheduler_for(optimizer, options, arguments["mode"] or "min"),
         "goal": goal_of(options),
         "trackers": trackers_for(options),
     }

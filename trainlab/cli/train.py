@@ -6,7 +6,6 @@
 __all__ = ['train', 'resume', 'options']
 
 # %% ../../nbs/cli/train.ipynb #efe1abd0
-import math
 import warnings
 from pathlib import Path
 from typing import Annotated, Any
@@ -22,9 +21,6 @@ def _fit(recipe: Any, trainer: Any) -> None:
 
     if not trainer.config.goal:
         raise TrainlabError("Say how long to train: add steps=…, epochs=… or minutes=… to the command.")
-    last, schedule = trainer.components.total_steps(trainer.config.goal), trainer.config.config.get("scheduler", {})
-    if schedule.get("name") == "cosine" and (last or 0) > (schedule["steps"] or math.inf) and not rank():
-        print(f"The learning rate stays at its lowest from step {schedule['steps']} on. scheduler.steps changes that.")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Training stopped and saved")
         run = trainer.fit()

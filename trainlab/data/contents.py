@@ -84,6 +84,8 @@ def tables_in(
     elif type(data) is Subset:
         chosen = data.indices if rows is None else np.asarray(data.indices)[np.asarray(rows)]
         yield from tables_in(data.dataset, name, chosen, folders, depth)
+        if type(data.dataset) is not Subset:
+            yield f"{name}.indices".lstrip("."), HeldTable(np.asarray(chosen, np.int64), None, folders)
     elif isinstance(data, list | tuple) and 0 < len(data) <= 64 and name and depth:
         if all(_is_dataset(part) or isinstance(part, Tensor) and part.ndim for part in data):
             for number, part in enumerate(data):

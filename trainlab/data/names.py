@@ -112,12 +112,13 @@ class Naming:
         return self.numbers is None or np.array_equal(self.numbers, underlying_indexes(self.dataset))  # type: ignore[arg-type]
 
     @functools.cached_property
-    def _identities(self) -> np.ndarray:
+    def identities(self) -> np.ndarray:
+        """Each sample's index in the datasets under all subsets and joins."""
         return _underlying(self.dataset, np.arange(self.size), _starts(self.dataset))
 
     def identity(self, index: int) -> int:
         """The number that tells a sample from its namesakes. A sample that a dataset has twice has one number."""
-        return int(self._identities[index]) if -self.size <= index < self.size else index
+        return int(self.identities[index]) if -self.size <= index < self.size else index
 
     @functools.cached_property
     def shared(self) -> frozenset[str]:
@@ -126,7 +127,7 @@ class Naming:
         roots = roots_of(self.dataset)
         if not naming or (len(roots) == 1 and naming.keys() == {id(roots[0])} and distinct_samples(roots[0])):
             return frozenset()
-        indexes = np.unique(self._identities, return_index=True)[1]
+        indexes = np.unique(self.identities, return_index=True)[1]
         hashes = np.fromiter((hash(self.bare_name(index)) for index in indexes.tolist()), np.int64, len(indexes))
         _, firsts, counts = np.unique(hashes, return_index=True, return_counts=True)
         return frozenset(self.bare_name(index) for index in indexes[firsts[counts > 1]].tolist())
@@ -148,7 +149,7 @@ class Naming:
 
     def compare(self, batch: Batch) -> None:
         """Tell the samples of a batch from those before that came with the same names."""
-        names, own = batch.names, self._identities.take(batch.indexes, mode="wrap").tolist()
+        names, own = batch.names, self.identities.take(batch.indexes, mode="wrap").tolist()
         first_with = self._first_with.setdefault if len(self._first_with) < _MOST_COMPARED else self._first_with.get
         firsts = [*map(first_with, map(hash, names), own)]
         if firsts != own:
@@ -167,7 +168,7 @@ class Naming:
     @functools.cached_property
     def root_numbers(self) -> np.ndarray:
         """For each sample, which of the joined datasets it is from."""
-        return np.searchsorted(list(_starts(self.dataset).values()), self._identities, side="right") - 1
+        return np.searchsorted(list(_starts(self.dataset).values()), self.identities, side="right") - 1
 
     @functools.cached_property
     def _origins(self) -> tuple[list[tuple[str, ...]], np.ndarray]:
@@ -175,7 +176,7 @@ class Naming:
         for at, (root, start) in enumerate(zip(roots, _starts(self.dataset).values(), strict=True)):
             joined = (f"joined dataset {at + 1} of {len(roots)} ({type(root).__name__})",) * (len(roots) > 1)
             inside, shards = self.root_numbers == at, shards_of(root)
-            numbers[inside] = len(origins) + (shards[1][self._identities[inside] - start] if shards else 0)
+            numbers[inside] = len(origins) + (shards[1][self.identities[inside] - start] if shards else 0)
             origins += [(*joined, f"the shard {name}") for name in shards[0]] if shards else [joined]
         return origins, numbers
 

@@ -18,7 +18,10 @@ from torch import nn
 from ..data.remote import is_url
 from ..data.seeds import kept_generators, seed_at
 from ..errors import TrainlabError, TrainlabWarning, format_names
+from ..loop.goals import Goal
+from ..options import scheduler_for
 from .received import require_no_code, require_no_place, without_trackers
+from .schedule import FitSchedule, left_open
 from ..store.folder import RunFolder
 from ..store.options import Maybe, flat, nested, read_yaml, resolve
 from ..store.secrets import REDACTED
@@ -137,7 +140,7 @@ class Recipe(ABC):
         defaults = self.defaults(recorded | layers[0][1] | layers[1][1])
         defaults |= {
             key: Maybe(type(defaults[key]), defaults[key])
-            for key in _LENGTHS
+            for key in (*_LENGTHS, "scheduler.steps")
             if type(defaults.get(key)) in (int, float)
         }
         kept = {key: value for key, value in recorded.items() if key in defaults and REDACTED not in str(value)}
@@ -147,9 +150,10 @@ class Recipe(ABC):
                 "Its default is used unless you give it."
             )
             warnings.warn(message, TrainlabWarning, stacklevel=1)
+        chosen = kept | ({} if config in self.presets else layers[0][1]) | given
         unset = {key: None for key in _LENGTHS if key in defaults}
         layers = [(origin, unset | layer if layer.keys() & unset else layer) for origin, layer in [("", kept), *layers]]
-        options = resolve(defaults, *layers)
+        options = left_open(resolve(defaults, *layers), chosen)
         local = [key for key in self.paths if options.get(key) and not is_url(options[key])]
         return options | {key: os.path.abspath(os.path.expanduser(options[key])) for key in local}
 
@@ -171,7 +175,10 @@ class Recipe(ABC):
             )
         options = read_yaml(config)
         if "trainer.threads" in options:  # a run's own options.yaml
+            lengths = {key: options.get(f"trainer.{key}") for key in ("scheduler.steps", "scheduler.warmup")}
             options = {key.removeprefix("config."): one for key, one in options.items() if key.startswith("config.")}
+            if options.get("scheduler.steps", 0) is None and not given.keys() & _LENGTHS:
+                options |= {key: length for key, length in lengths.items() if length is not None}
         folder = RunFolder(Path(config).parent)
         return (
             self._allowed(folder, options, given)
@@ -190,12 +197,29 @@ class Recipe(ABC):
             resume: If False, a `run_dir` that holds a run is left alone, and a new run starts in a numbered folder
                 beside it.
         """
+        follows_goal, for_now = options.get("scheduler.steps", 0) is None, dict(options)
+        if follows_goal:
+            for_now |= resolve({"scheduler.steps": self.defaults(options)["scheduler.steps"]})
         with kept_generators():
             seed_at(options.get("seed") or 0, "build")
-            trainer = self.trainer(options)
+            trainer = self.trainer(for_now)
+        if trainer.users_seed is None:  # The model was built with seed 0, so the rest of the run has that too.
+            trainer.default_seed = 0
         config = {**(trainer.config.config or {}), **nested(options)}
         place = {"run_dir": run_dir or trainer.config.run_dir, "resume": resume and trainer.config.resume}
-        return trainer.configure(config=config, recipe=self.name or None, **place)
+        trainer.configure(config=config, recipe=self.name or None, **place)
+        scheduler, mode = trainer.config.scheduler, trainer.components.monitor.mode
+        if (
+            options.get("scheduler.name") == "plateau"
+            and options.get("monitor")
+            and getattr(scheduler, "mode", mode) != mode
+        ):
+            trainer.configure(scheduler=scheduler_for(scheduler.optimizer, options, mode))  # The metric knows its mode.
+        if follows_goal and options.get("scheduler.name") == "cosine":
+            fit_schedule = FitSchedule(options["scheduler.warmup"], options.get("scheduler.warmup_share", 1.0))
+            fit_schedule(trainer.components, trainer.config.goal or Goal(), place["resume"] and place["run_dir"])
+            trainer.before_training = fit_schedule
+        return trainer
 
     def trainer_of(self, run: "tl.Run", overrides: Mapping[str, Any] | None = None) -> "tl.Trainer":
         """The Trainer that carries a run on.

@@ -20,6 +20,7 @@ from torch import nn
 
 from ..config import TrainerConfig, check_names, options_help
 from ..data.batches import Batch
+from ..data.own_batches import require_agreement, with_batch_size
 from ..data.seeds import kept_generators, restored_generators
 from ..deploy.runs import Export
 from ..deploy.signature import copy_of
@@ -47,6 +48,7 @@ from .control import held_signals
 from .engine import Engine
 from .fork import copied_config, forking, quarantine_of
 from .from_lightning import from_lightning, with_optimizer
+from .held_out import require_held_out
 from .inference import borrowed_weights, predict, record_test, score
 from .kernel import note_started, stop_leftovers
 from .launch import closing_line, open_engine, short_path
@@ -54,7 +56,7 @@ from .lost_device import keeping_first_error
 from .opinions import features_of, vote_out_of_fold
 from .replay import past_batches, replay_step, sample_named
 from .scan import scan
-from .seeding import choose_seed, users_seed
+from .seeding import choose_seed, fresh_seed, users_seed
 from .starting import initialise, rehearse
 from .trials import RateSweep, parameter_table, sweep_lr, try_everything
 
@@ -99,10 +101,16 @@ class Trainer:
     @_takes_arguments_of(TrainerConfig)
     def __init__(self, *args: Any, **options: Any) -> None:
         check_names(options)
-        self.config = from_lightning(TrainerConfig(*args, **options))
+        self._begin(TrainerConfig(*args, **options))
+        require_agreement(self.config.train, options)
+
+    def _begin(self, config: TrainerConfig) -> None:
+        self.config = from_lightning(config)
         with kept_generators():
-            self._users_seed = users_seed(self.config.train)
-            self.components = Components(self.config, choose_seed(self.config, self._users_seed))
+            self.users_seed = users_seed(self.config.train)
+            self.default_seed = fresh_seed() if self.users_seed is None else self.users_seed
+            self.components = Components(self.config, choose_seed(self.config, self.default_seed))
+        self.before_training: Callable[[Components, Goal, Any], None] | None = None  # It fits a recipe's schedule.
         self.run: Run | None = None
         self.engine: Engine | None = None  # the latest
         self._thread: BackgroundThread | None = None
@@ -119,8 +127,11 @@ class Trainer:
         if self.live:
             raise TrainlabError("The model is training. Stop it before changing options, and then resume it.")
         config, ema = replace(self.config, **options), self.components.ema
+        if "batch_size" in options and "train" not in options:
+            config.train = with_batch_size(config.train, config.batch_size)
+        require_agreement(config.train, options)
         with kept_generators():
-            self.config, self.components = config, Components(config, choose_seed(config, self._users_seed))
+            self.config, self.components = config, Components(config, choose_seed(config, self.default_seed))
         if ema and self.components.ema and ema.model is self.components.ema.model:
             self.components.ema.load_state_dict(ema.state_dict())
         return self
@@ -304,10 +315,14 @@ class Trainer:
         self, goal: Goal, resume: bool | None, to_goal: bool = True, says_where: bool = True, **options: Any
     ) -> tuple[Engine, Run, bool]:
         before, self.config = self.engine, with_optimizer(self.config, goal)
+        config = self.config if resume is None else replace(self.config, resume=resume)
+        if self.before_training:
+            self.before_training(self.components, goal, config.run_dir if config.resume else None)
         engine, path, has_work = open_engine(
-            self.config if resume is None else replace(self.config, resume=resume),
+            config,
             goal,
-            seed=self._users_seed,
+            seed=self.users_seed,
+            default_seed=self.default_seed,
             initialised=self._initialised and (before is None or self._weights_from is not None),
             rehearsed=before is not None and goal == before.goal,
             announce=lambda line: says_where or not line.startswith("Resuming"),
@@ -482,7 +497,7 @@ class Trainer:
                 child = run.recipe().trainer_of(run, options)
             else:
                 child = object.__new__(Trainer)  # first, since the user's code may refer to its trainer
-                Trainer.__init__(child, **vars(copied_config(self.config, {id(self): child})))
+                Trainer._begin(child, replace(copied_config(self.config, {id(self): child})))
                 child.configure(**options)
             goal = child.config.goal if options.keys() & {"goal", *_LENGTHS} else self._last_goal()
             goal = Goal(**lengths).over(goal)
@@ -685,6 +700,7 @@ class Trainer:
         """Try a step, a validation and a save, changing nothing. Raises what training would, or gives numbers."""
         with self.paused():
             with kept_generators(self.components.device):
+                require_held_out(self.components)
                 rehearse(self.components, self.config.goal or Goal())
             return try_everything(self.components, self._initialised, self.config.run_dir)
 

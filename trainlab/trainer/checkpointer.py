@@ -25,6 +25,7 @@ from ..files import write_atomic
 from ..loop.goals import Goal
 from ..loop.held_weights import differing, held_by
 from ..loop.plugins import Status, TrainState
+from ..loop.schedules import WarmupCosine
 from ..loop.triggers import Interval
 from ..store import inbox, queries
 from ..store.checkpoints import Checkpoint, DamagedCheckpoint, checkpoints_in, read_checkpoint
@@ -42,6 +43,7 @@ from trainlab.trainer.earlier_calls import (
     call_of,
     goal_of,
 )
+from .held_out import require_held_out, sizes_of_sets, trained_rows
 from .hyperparameters import Hyperparameters
 from trainlab.trainer.own_weights import (
     WeightEdits,
@@ -106,6 +108,19 @@ def _require_grown_size(source: Loader, size: int | None, declared: Mapping[str,
             f"The train dataset had grown to {size} samples at the checkpoint, and now has {len(source.dataset)}. "
             "Have it grow in its set_epoch method, or pass allow_changes=['train'] to go on with it as it is."
         )
+
+
+def _about_ended_schedules(components: Components, goal: Goal) -> list[str]:
+    last, lines = components.total_steps(goal) or 0, []
+    for schedule in components.schedules:
+        cosine = schedule.scheduler
+        if isinstance(cosine, WarmupCosine) and schedule.every == "1 steps" and cosine.steps < last:
+            way = f"scheduler.steps={last}" if components.config.recipe else f"the scheduler steps={last}"
+            lines.append(
+                f"The run's schedule ends at step {cosine.steps}, so from there to step {last} the learning rate "
+                f"stays at {cosine.final:.0%} of its peak. To stretch the schedule over the whole run, give {way}."
+            )
+    return lines
 
 
 def _first_rates(state: TrainState) -> str:
@@ -228,6 +243,8 @@ class Checkpointer:
             news += self._apply_changes(saved["declared"], start.changed)
             if writer and not self.read_only and state.step and changes_the_scores(self.components, start.changed):
                 writer.describe(baseline={})
+        if to_goal and not self.finished and (saved or self.components.config.recipe):
+            news += _about_ended_schedules(self.components, self.goal)
         if start.edit and self.read_only:
             self.edits.hold(start.edit)
         elif start.edit:
@@ -236,6 +253,11 @@ class Checkpointer:
 
     def _read(self, folder: RunFolder, initialised: bool, to_goal: bool) -> Start:
         components, config, state = self.components, self.components.config, self.state
+        # A run keeps sets that have passed this check, and those that it had before there was one.
+        sizes = sizes_of_sets(components)
+        is_checked = folder.has_trained() and folder.about().get("set_sizes", sizes) == sizes
+        if not is_checked or {"train", "valid"} & {*config.allow_changes}:
+            require_held_out(components)
         state.writer = RunWriter(folder)
         if folder.exists() and (recovered := recover_history(folder)):
             warnings.warn(recovered, TrainlabWarning, stacklevel=1)
@@ -263,6 +285,7 @@ class Checkpointer:
         declared["calls"] = [*dict.fromkeys([*earlier.get("calls", ()), call_of(declared)])]
         declared["init_from"] = None if saved and "model" in touched else origin_marks(config)
         declared["draws"] = self._draws
+        declared["trained rows"] = trained_rows(components, earlier.get("trained rows", {}))
         if saved is None:
             declared |= {"first": first, "first draws": self._draws}
             declared["trained before"] = any(map(held_by, state.model.modules()))
@@ -299,6 +322,7 @@ class Checkpointer:
         config, about = self.components.config, dict[str, Any]()
         if not self.read_only:
             about = {"recipe": config.recipe, "keep": vars(self.components.keep), "sample_rate": config.sample_rate}
+            about["set_sizes"] = sizes_of_sets(self.components)
             about |= {"classes": classes} if (classes := classes_of(config.train)) else {}
         if self.is_new:
             about |= {"environment": environment(), "baseline": {}}
@@ -322,7 +346,7 @@ class Checkpointer:
         self._saved = self._mark()
         if self.read_only:
             return []
-        if changed.keys() & {"ranks", "batch_size"}:
+        if changed.keys() & {"ranks", "batch_size", "loader_batch_size"}:
             state.carries.clear()  # they have a row for each sample of a batch as it was
         if guard and (changed.keys() & _BATCH_OPTIONS or any(map(changes_the_loss, changed))):
             guard.health.forget_levels()

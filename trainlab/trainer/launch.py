@@ -164,6 +164,7 @@ def open_engine(
     goal: Goal,
     *,
     seed: int | None = None,
+    default_seed: int = 0,
     initialised: bool = False,
     rehearsed: bool = False,
     quiet: bool = False,
@@ -173,14 +174,15 @@ def open_engine(
 ) -> tuple[Engine, Path, bool]:
     """An engine with its run open, the run's folder, and whether there is anything left to do.
 
-    `seed` is the one that the user gave to torch or their loader. The model is `initialised` if a new run is to
+    `seed` is the one that the user gave to torch or their loader, and a new run takes `default_seed`.
+    The model is `initialised` if a new run is to
     keep its weights. Lines for which `announce` is false only go to the log. Without `to_goal` the engine is to
     take a number of steps, whatever the goal says.
     """
     refuse_while_spawning()
     news, dist, draws = _stop_rivals(config), join(), draws_so_far()
     with kept_generators(choose_device(config.device, config.model)), dist.sharing_errors():
-        components = Components(config, dist.run_on_main("the seed", lambda: choose_seed(config, seed)))
+        components = Components(config, dist.run_on_main("the seed", lambda: choose_seed(config, default_seed)))
         if dist.size > 1:
             check_for_ranks(config.model, *components.datasets().values())
             check_sets(dist, {one.prefix: one.source for one in (*components.validators, *components.testers)})

@@ -20,7 +20,8 @@ from torch.utils.data import DataLoader
 
 from ..config import OPTIONS, OnResume, recipe_defaults, recorded_options
 from ..data.contents import summaries_of
-from ..data.sources import data_difference, datasets_in, fingerprint
+from ..data.own_batches import BATCHING
+from ..data.sources import brings_batches, data_difference, datasets_in, fingerprint
 from ..errors import TrainlabError
 from ..loop.distributed import launched
 from ..loop.goals import Goal
@@ -30,7 +31,7 @@ from ..loop.inventory import stock_losses
 from ..store.checkpoints import shape_difference, shapes
 from ..store.folder import RunFolder
 from ..store.options import flat
-from ..store.provenance import source_of
+from ..store.provenance import definitions_of, source_of
 from ..store.secrets import redacted, scrubbed
 from ..torch_internals import uncompiled, with_inner
 from ..trackers.registry import TRACKER_OPTIONS
@@ -65,6 +66,8 @@ def trainer_options(components: Components, threads: int, free: bool = True) -> 
         "scheduler_every": [schedule.every for schedule in components.schedules],
         "plugins": [kind.__name__ for kind in plugins if not kind.__module__.startswith("trainlab.")],
     }
+    if brings_batches(config.train):  # These options have no effect on it.
+        options = {name: value for name, value in options.items() if name not in BATCHING}
     return redacted(options | facts)
 
 
@@ -113,7 +116,11 @@ def declare(components: Components, hyperparameters: Hyperparameters, goal: Goal
         "goal": asdict(goal),
         "arguments": redacted(_arguments(model, components.loss_module)),
         "options": own | hyperparameters.asked | {f"config.{key}": value for key, value in theirs.items()},
-        "own_source": True,
+        "is_recipe": bool(config.recipe),
+        "users_definitions": {
+            "model": definitions_of(model.modules(), "trainlab"),
+            "loss": definitions_of(filter(None, loss), "trainlab"),
+        },
         "source": {
             "model": _commented(_without_addresses(model)) + source_of(model.modules()),
             "loss": _commented(_loss_in_words(components)) + source_of(filter(None, loss)),
@@ -286,11 +293,14 @@ def _edits_to_code(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[st
         own = [name for name in edits if name.split(".")[0] in _PARTS[part]]
         functions = [name for name in own if _is_code(edits[name][1])]
         looks_the_same = description(source) == description(before["source"][part])
-        if same_python and looks_the_same and not functions:  # At most its comments have changed.
+        if same_python:  # At most its comments have changed, unless its instructions have.
+            is_same_code = not functions
+        else:  # The saved source also has trainlab's own classes, which an upgrade may rewrite.
+            saved = before["source"][part] + "\n\n"
+            is_same_code = all(f"{definition}\n\n" in saved for definition in now["users_definitions"][part])
+        if looks_the_same and is_same_code:
             continue
-        lines = list(difflib.unified_diff(before["source"][part].splitlines(), source.splitlines(), n=0))[2:]
-        had_libraries = "own_source" not in before  # trainlab 0.1 also kept the source of transformers and the like
-        if any(line[0] == "+" for line in lines) if had_libraries else lines:
+        if lines := list(difflib.unified_diff(before["source"][part].splitlines(), source.splitlines(), n=0))[2:]:
             first = [next((line[1:].strip(" #") for line in lines if line[0] == sign), "") for sign in "-+"]
             edits = {name: pair for name, pair in edits.items() if name not in (functions if looks_the_same else own)}
             edits[f"the {part}'s source"] = (first[0], first[1])
@@ -310,9 +320,10 @@ def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, tupl
     """What differs between two declarations: for each name, its value before and now."""
     old, new = before["options"], now["options"]
     found = {name: (old[name], new[name]) for name in new if name in old and repr(old[name]) != repr(new[name])}
+    gained = {name for name in new.keys() - old.keys() if name.startswith("config.") and now["is_recipe"]}
     found |= {
         name: (old.get(name), new.get(name))
-        for name in sorted(old.keys() ^ new.keys())
+        for name in sorted((old.keys() ^ new.keys()) - gained)  # A recipe may have gained options since the run began.
         if name.startswith(("config.", "relabelled")) and old.get(name) != new.get(name)
     }
     was, built = before.get("arguments", {}), now.get("arguments", {})
