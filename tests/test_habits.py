@@ -1,13 +1,11 @@
 """What people do in notebooks and with loaders: it works as in a plain loop, or they are told."""
 
 import random
-import warnings
 
 import pytest
 import torch
 from torch import nn
-from torch.optim import lr_scheduler
-from torch.utils.data import DataLoader, TensorDataset, default_collate
+from torch.utils.data import DataLoader, TensorDataset
 
 import trainlab as tl
 
@@ -20,12 +18,6 @@ def trainer_for(run_dir, model=None, lr=0.1, scheduler=lambda optimizer: None, *
     optimizer = torch.optim.SGD(model.parameters(), lr)
     options = {"train": DATA, "batch_size": 4, "progress": False, "scheduler": scheduler(optimizer)} | options
     return tl.Trainer(model, nn.MSELoss(), optimizer, run_dir=run_dir, **options)
-
-
-def warnings_of(trainer, epochs=1):
-    with warnings.catch_warnings(record=True, action="always") as said:
-        trainer.fit(epochs)
-    return " ".join(str(one.message) for one in said)
 
 
 def test_seeds_given_to_torch_give_different_runs_and_a_resume_keeps_its_own(tmp_path):
@@ -80,35 +72,6 @@ def test_a_dataset_that_a_plugin_changes_is_followed_through_a_resume(tmp_path, 
         plugin = Curriculum(data := Growing())
         trainer_for(tmp_path, train=data, plugins=[plugin], shuffle=False, num_workers=workers, lr=1e-3).fit(**limit)
     assert plugin.seen == [index * 2**epoch for epoch in range(3) for index in range(4 + 4 * epoch)]
-
-
-def mixup(items):
-    share, (inputs, targets) = torch.rand(()), default_collate(items)
-    return inputs.lerp(inputs.flip(0), share), targets.lerp(targets.flip(0), share)
-
-
-def test_a_random_collate_function_is_kept_from_validation(tmp_path):
-    assert "valid_collate_fn=" in warnings_of(trainer_for(tmp_path / "a", valid=DATA, collate_fn=mixup))
-    trainer = trainer_for(tmp_path / "b", valid=DATA, collate_fn=mixup, valid_collate_fn=default_collate)
-    assert "valid_collate_fn=" not in warnings_of(trainer)
-    inputs, targets = DATA.tensors
-    assert trainer.validate()["valid/loss"] == pytest.approx((trainer.model(inputs) - targets).square().mean().item())
-
-
-@pytest.mark.parametrize(
-    ("scheduler", "warned"),
-    [
-        (lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 10), True),
-        (lambda optimizer: lr_scheduler.MultiStepLR(optimizer, [5, 8]), True),
-        (lambda optimizer: lr_scheduler.ExponentialLR(optimizer, 0.7), True),
-        (lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 60), False),
-        (lambda optimizer: tl.Schedule(lr_scheduler.CosineAnnealingLR(optimizer, 10), tl.epochs(1)), False),
-    ],
-)
-def test_a_schedule_that_was_meant_for_epochs(tmp_path, scheduler, warned):
-    assert (
-        "tl.Schedule(scheduler, tl.epochs(1))" in warnings_of(trainer_for(tmp_path, scheduler=scheduler), 10)
-    ) == warned
 
 
 def test_a_scheduler_that_wants_its_epoch_is_refused_before_training(tmp_path):

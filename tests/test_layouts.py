@@ -177,7 +177,7 @@ def test_a_step_that_counts_padding_is_named():
     def step(model, batch):
         return (model(batch[0]) - 9).square().mean((1, 2)) * (batch[0][..., 0] != 0).float().mean(1)
 
-    with pytest.warns(tl.TrainlabWarning, match="Padding counts in the loss"):
+    with pytest.raises(tl.TrainlabError, match="Padding counts in the loss"):
         tl.Trainer(nn.Linear(2, 2), valid=tagged(), valid_step=step, collate_fn=tl.pad_collate).validate()
 
 

@@ -77,6 +77,3 @@ def test_mistakes_are_named(tmp_path):
         trainer_for(tmp_path, valid=[{"ids": torch.ones(3, dtype=torch.int64)}] * 32, collate_fn=tl.pad_collate).fit(1)
     with pytest.raises(TypeError, match="target_key"):
         trainer_for(tmp_path, valid=[{"ids": torch.ones(3), "label": 1}], collate_fn=tl.pad_collate).fit(1)
-    (model := Classifier()).head.eval()  # as from_pretrained leaves a backbone
-    with pytest.warns(tl.TrainlabWarning, match="head is in eval mode"):
-        trainer_for(tmp_path, model).fit(1)

@@ -435,6 +435,7 @@ class Inventory:
             if name in state.get("steppers", {}):
                 own = with_live_secrets(state["steppers"][name], stepper.state_dict())
                 stepper.load_state_dict(from_checkpoint(own))
+        self.modes.note_trained()  # The modes that were loaded stand.
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go back to what `state_dict` gave. An optimizer that it lacks stays as it is."""
@@ -452,6 +453,7 @@ class Inventory:
             if name in state["optimizers"]:
                 own = with_live_secrets(state["optimizers"][name], groups.optimizer.state_dict())
                 groups.load_state_dict(state.get("groups", {}).get(name), own)
+        self.modes.note_trained()
         self._look_again()
 
     @contextmanager

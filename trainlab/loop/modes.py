@@ -35,56 +35,71 @@ def with_modes(optimizers: Iterable[Any]) -> list[Any]:
     return [one for one in optimizers if callable(getattr(one, "train", None)) and callable(getattr(one, "eval", None))]
 
 # %% ../../nbs/loop/modes.ipynb #15a88fb6
-_left = WeakIdKeyDictionary()  # the modes that each model last trained in
+# For each model: the modes that it last trained in, the places of the blocks that came in eval mode, and of those
+# of them that were being trained.
+_left = WeakIdKeyDictionary()
 
 
-def _learns_in_eval(module: nn.Module) -> bool:
-    """Whether a block of layers, such as one from `from_pretrained`, is trained although it is in eval mode."""
-    whole = not module.training and any(True for _ in module.children())
-    return whole and any(weight.requires_grad for weight in module.parameters())
-
-
-def _wake_adapted(model: nn.Module) -> None:
-    """`from_pretrained` gives a model in eval mode, and `peft` wraps it in one whose train mode counts."""
-    for module in model.modules():
-        base = module.get_base_model() if hasattr(type(module), "get_base_model") else None  # type: ignore[operator]
-        if isinstance(base, nn.Module) and module.training and not base.training and _learns_in_eval(base):
-            base.train()
+def _in_eval(module: nn.Module) -> list[nn.Module]:
+    """The outermost parts of `module` that are in eval mode."""
+    return [part for child in module.children() for part in _in_eval(child)] if module.training else [module]
 
 
 class Modes:
     """Keeps a model and its optimizers in the modes of training, from `enter` until `leave`."""
 
     def __init__(self, model: nn.Module, optimizers: Iterable[Any] = ()) -> None:
-        self.model, self.optimizers = model, with_modes(optimizers)
-        self.kept_in_eval: list[str] = []
+        self.model, self._all_optimizers = model, list(optimizers)
+        self.optimizers = with_modes(self._all_optimizers)
+        self.wakes_blocks = True
         self._modules = list(model.modules())
         self._came_training: bool | None = None  # None outside training
         self._last: list[bool] = []
+        self._blocks: dict[int, list[nn.Parameter]] = {}  # those that came in eval mode, by their places
+        self._trained: set[int] = set()  # the places of those that are being trained
+        self._stepped: tuple[int, set[int]] = 0, set()  # the optimizers' number of groups, and their parameters' ids
 
     def enter(self) -> None:
         """Begin training."""
         model, self._came_training = self.model, self.model.training
-        _wake_adapted(model)
-        kept = [module for module in self._modules if model.training and not module.training]
-        self.kept_in_eval = [
-            name for name, module in model.named_modules() if module in kept and _learns_in_eval(module)
-        ]
+        last_modes, places, trained = _left.get(model, ((), set(), set()))
+        modes = modes_of(model) if model.training else last_modes
         model.train()
-        for module in kept:
-            if module.training:
+        overridden = {module for module in self._modules if not module.training}  # by the user's `train` method
+        for module, mode in zip(self._modules, modes, strict=False):
+            if module.training and not mode:
                 module.eval()
-        if not self._came_training:
-            set_modes(model, _left.get(model, ()))
-        self._last = modes_of(model)
-        for optimizer in self.optimizers:
-            optimizer.train()
+        left_in_eval = {module for module, mode in zip(self._modules, last_modes, strict=False) if not mode}
+        new = {part for part in _in_eval(model) if any(True for _ in part.children())} - left_in_eval
+        self._blocks = {
+            place: list(module.parameters())
+            for place, module in enumerate(self._modules)
+            if self.wakes_blocks and (module in new or place in places) and module not in overridden
+        }
+        self._trained = {place for place in trained & self._blocks.keys() if self._modules[place] not in new}
+        self.keep_training()
+
+    def note_trained(self) -> set[int]:
+        """Note which blocks are being trained, and give the places of those that were not before."""
+        groups = [group for optimizer in self._all_optimizers for group in optimizer.param_groups]
+        if len(groups) != self._stepped[0]:
+            self._stepped = len(groups), {id(weight) for group in groups for weight in group["params"]}
+        before, stepped = self._trained, self._stepped[1]
+        self._trained = {
+            place
+            for place, weights in self._blocks.items()
+            if any(weight.requires_grad and id(weight) in stepped for weight in weights)
+        }
+        return self._trained - before
 
     def keep_training(self) -> None:
         """Note the modes for the next step, or go back to the last ones if the whole model was put in eval mode."""
         if self._came_training is None:
             return
         if self.model.training:
+            for place in self.note_trained() if self._blocks else ():
+                if not self._modules[place].training:
+                    self._modules[place].train()
             self._last = [module.training for module in self._modules]
         else:
             set_modes(self.model, self._last)
@@ -94,7 +109,7 @@ class Modes:
     def leave(self) -> None:
         """End training. A model that came in eval mode goes back to it, and its optimizers with it."""
         self.keep_training()
-        _left[self.model] = self._last
+        _left[self.model] = self._last, set(self._blocks), self._trained
         if self._came_training is False:
             for one in (self.model, *self.optimizers):
                 one.eval()

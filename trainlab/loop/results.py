@@ -7,7 +7,6 @@ __all__ = ['Result', 'as_result', 'optional_targets', 'Supervised']
 
 # %% ../../nbs/loop/results.ipynb #12f08af1
 import functools
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,9 +17,9 @@ from torch.overrides import TorchFunctionMode
 
 from ..data.inputs import Keys, padding_arguments, parameters_of
 from ..data.padding import has_padding, lengths_of, real_elements, times_asked
-from ..data.structure import leaves_of
-from ..errors import TrainlabError, TrainlabWarning
-from .losses import as_loss, masked_means, per_sample, shapes_differ
+from ..data.structure import PADDING, leaves_of
+from ..errors import TrainlabError
+from .losses import as_loss, is_ctc, masked_means, per_sample, shapes_differ
 
 # %% ../../nbs/loop/results.ipynb #4dc4507b
 @dataclass
@@ -95,35 +94,20 @@ def _own_result(output: Any, target: Any) -> Result:
 
 
 def _with_frames(output: Any, inputs: Any) -> Any:
-    """CTC's log probabilities with their true lengths, if the model gives none and its input is padded."""
+    """CTC's log probabilities with their true lengths, if the model gives none and keeps the length of its input."""
     padded = next(filter(has_padding, leaves_of(inputs)), None)
     if padded is None or not isinstance(output, Tensor):
         return output
-    if (frames := lengths_of(padded)).max() == len(output):
-        return output, frames
-    warnings.warn(
-        "The model's input is padded, and its output has another number of frames, so CTCLoss counts the padding too. "
-        "Give forward an argument called lengths, and return (log_probs, lengths).",
-        TrainlabWarning,
-        stacklevel=1,
-    )
-    return output
+    frames = lengths_of(padded)
+    return (output, frames) if padded.shape[vars(padded)[PADDING].axis] == len(output) else output
 
 
 def _without_padding(loss: Any, target: Tensor) -> Any:
-    """The user's own loss on a padded target: masked if it has a value for each element, or else warned of."""
+    """The user's own loss on a padded target, masked if it has a value for each element."""
     if isinstance(loss, Mapping):
         return {name: _without_padding(term, target) for name, term in loss.items()}
-    if isinstance(loss, Tensor) and loss.shape == target.shape:
-        return masked_means(loss, real_elements(target))
-    if isinstance(loss, Tensor) and target.is_floating_point():
-        warnings.warn(
-            "The targets are padded, and loss_fn gives too few values for the padding to be left out, so it counts as "
-            "data. Return a value for each element, or give loss_fn an argument called mask or lengths.",
-            TrainlabWarning,
-            stacklevel=1,
-        )
-    return loss
+    is_by_element = isinstance(loss, Tensor) and loss.shape == target.shape
+    return masked_means(loss, real_elements(target)) if is_by_element else loss
 
 
 class Supervised:
@@ -136,7 +120,7 @@ class Supervised:
         )
         known = keys.parameters if loss_fn is None else {}
         self._loss_parameters = parameters_of(getattr(loss_fn, "loss_fn", loss_fn))
-        self._is_ctc = isinstance(getattr(loss_fn, "loss_fn", loss_fn), nn.CTCLoss)
+        self._is_ctc = is_ctc(getattr(loss_fn, "loss_fn", loss_fn))
         self._target_as = next((name for name in (keys.target, "labels") if name in known), None)
         self._checked, self.computes_own_loss = False, loss_fn is None
 

@@ -43,7 +43,7 @@ class Schedule(Plugin):
     state_key = "Schedule"
 
     def __init__(self, scheduler: Any, every: Every = "1 step", monitor: str | None = None) -> None:
-        self.scheduler, self.monitor, self._interval = scheduler, monitor, Interval(every)
+        self.scheduler, self.monitor, self.interval = scheduler, monitor, Interval(every)
         self.on_plateau = isinstance(scheduler, ReduceLROnPlateau)
         if not (hasattr(scheduler, "step") and hasattr(scheduler, "state_dict")):
             raise TrainlabError(f"scheduler must be one of torch's schedulers, not {type(scheduler).__name__}.")
@@ -53,13 +53,13 @@ class Schedule(Plugin):
                 f"{type(scheduler).__name__}.step needs its {needed[0]}, unlike torch's schedulers. Step it from a "
                 "plugin, as in: def on_epoch(self, training): scheduler.step(training.epoch)."
             )
-        if any(trigger.timed for trigger in self._interval.triggers):
+        if any(trigger.timed for trigger in self.interval.triggers):
             raise TrainlabError("A scheduler goes by steps or epochs. By the clock, no two runs would be the same.")
 
     @property
     def every(self) -> str:
         """How often it is stepped, in words."""
-        return ", ".join(map(str, self._interval.triggers))
+        return ", ".join(map(str, self.interval.triggers))
 
     def watch_by_default(self, scores: Mapping[str, str]) -> None:
         """Choose the score for a plateau scheduler that was given no `monitor`. The Trainer calls this.
@@ -73,7 +73,7 @@ class Schedule(Plugin):
             self.monitor = scores[self.scheduler.mode]
 
     def on_step(self, training: TrainState, step: Step) -> None:
-        if not self.on_plateau and self._interval.is_due(training.step, None):
+        if not self.on_plateau and self.interval.is_due(training.step, None):
             self.scheduler.step()
 
     def on_validation(self, training: TrainState, scores: Scores) -> None:
@@ -84,7 +84,7 @@ class Schedule(Plugin):
         if self.on_plateau:
             if str(self.monitor).startswith("train/"):
                 self._watch(training)
-        elif any(beat.unit == "epochs" and training.epoch % beat.count == 0 for beat in self._interval.triggers):
+        elif any(beat.unit == "epochs" and training.epoch % beat.count == 0 for beat in self.interval.triggers):
             self.scheduler.step()
 
     def _watch(self, training: TrainState) -> None:

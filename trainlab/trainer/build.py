@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import nn
@@ -29,6 +30,7 @@ from ..data.seeds import kept_generators
 from ..data.shares import Share
 from ..data.sources import Source, datasets_in, indexed, make_source
 from ..data.streams import Stream
+from ..data.traces import seeded_generators
 from ..deploy.runs import first_call
 from ..deploy.signature import Call
 from ..errors import TrainlabError, TrainlabWarning, format_names
@@ -54,6 +56,7 @@ from trainlab.loop.kernels import (
     sound_recurrence,
     tensor_float_32,
 )
+from ..loop.losses import is_ctc, is_stock
 from ..loop.own_loss import OwnLoss
 from ..loop.plugins import Plugin, TrainState
 from ..loop.precision import HALF_PRECISIONS, LossScale, mixed, unmixed
@@ -70,6 +73,7 @@ from ..store.folder import RunFolder
 from ..torch_internals import is_compiled, uncompiled
 from ..trackers.plugin import Tracking
 from ..trackers.registry import as_trackers
+from .padded_loss import PaddingCheck
 
 # %% ../../nbs/trainer/build.ipynb #703d5b0a
 def eval_sets(given: Any, role: str) -> dict[str, EvalSet]:
@@ -84,6 +88,21 @@ def _names_by_position(config: TrainerConfig) -> bool:
     with suppress(TrainlabError):  # opening the run will say what is wrong with it
         return bool(config.run_dir and config.resume and RunFolder(config.run_dir).names_by_position)
     return False
+
+
+def _is_from_release(config: TrainerConfig) -> bool:
+    """Whether the run to be resumed was begun by a release that only warned of the mistakes in `trainer/advice`."""
+    with suppress(TrainlabError):
+        folder = RunFolder(config.run_dir) if config.run_dir and config.resume else None
+        return folder is not None and folder.has_trained() and not folder.about().get("refuses_mistakes")
+    return False
+
+
+@contextmanager
+def _around_set(step_fn: Any, collate_fn: Any, model: nn.Module, prefix: str) -> Iterator[None]:
+    around = getattr(step_fn, "around_set", None)
+    with seeded_generators(collate_fn), around(model, prefix) if around else nullcontext():
+        yield
 
 
 def _require_one_device(model: nn.Module) -> None:
@@ -106,18 +125,26 @@ def _by_name(plugins: Sequence[Plugin]) -> dict[str, Plugin]:
     return named
 
 # %% ../../nbs/trainer/build.ipynb #d870f5d4
+def _direction_of(name: str, evaluators: Sequence[Evaluator]) -> str | None:
+    """Whether the "min" or the "max" of a score is best, if the metric that gives it says so, or if it is the loss."""
+    for evaluator in evaluators:
+        scorers: Sequence[Any] = evaluator.scorers
+        for scorer in scorers:
+            if name in (f"{evaluator.prefix}/{scorer.name}", f"train/{scorer.name}"):
+                return None if scorer.higher_is_better is None else "max" if scorer.higher_is_better else "min"
+    losses = [f"{prefix}/loss" for prefix in ("train", "valid", *(evaluator.prefix for evaluator in evaluators))]
+    is_term = name.startswith(tuple(f"{loss}/" for loss in losses))
+    return "min" if is_term or name in (*losses, "train/epoch_loss") else None
+
+
 def _monitor(config: TrainerConfig, validators: list[Evaluator]) -> Monitor:
-    name, mode = config.monitor, config.mode
-    prefix = validators[0].prefix if validators else None
+    name, prefix = config.monitor, validators[0].prefix if validators else None
     if name is None:
-        return Monitor(prefix and f"{prefix}/loss", mode or "min")
+        return Monitor(prefix and f"{prefix}/loss", config.mode or "min")
     name = name if "/" in name else f"{prefix or 'train'}/{name}"
-    scorers: list[Any] = [scorer for validator in validators for scorer in validator.scorers]
-    higher = next((scorer.higher_is_better for scorer in scorers if name.endswith(f"/{scorer.name}")), None)
-    higher = False if "loss" in name else higher
-    if mode is None and higher is None:
+    if (mode := config.mode or _direction_of(name, validators)) is None:
         raise TrainlabError(f"Is a higher {name} better or worse? Say so with mode='max' or mode='min'.")
-    return Monitor(name, mode or ("max" if higher else "min"))
+    return Monitor(name, mode)
 
 
 def _schedules(config: TrainerConfig, validators: list[Evaluator], monitor: Monitor) -> list[Schedule]:
@@ -145,8 +172,11 @@ class Components:
         self.loss_module = config.loss_fn if isinstance(config.loss_fn, nn.Module) else None
         self._move_to_device()
         self._plain_step_fn = config.train_step or Supervised(config.loss_fn, self.keys)
-        self.step_fn = self._mixed(self._plain_step_fn)
+        self.is_from_release = _is_from_release(config)
+        self.inheriting: WeakSet[Source] = WeakSet()  # the sets that take the training set's collate function
+        self.padding_checks: WeakKeyDictionary[Source, PaddingCheck] = WeakKeyDictionary()
         self.source = None if config.train is None else self._train_source()
+        self.step_fn = self._mixed(self._plain_step_fn, self.source)
         validators, testers = self.evaluators(config.valid, "valid"), self.evaluators(config.test, "test")
         self.sources = sources = {"train": self.source} | {
             validator.prefix: validator.source for validator in validators
@@ -169,6 +199,7 @@ class Components:
         samples = SampleRecorder([role for role, source in sources.items() if isinstance(source, Stream)])
         compiled = bool(config.compile) or is_compiled(config.train_step)
         self.layers = LayerRecorder(config.layers_every, compiled)
+        self.previews = self._previews()
         standard: list[Plugin | None] = [
             self.layers,
             Recorder(config.log_every),
@@ -176,7 +207,7 @@ class Components:
             self.monitor,
             *self.schedules,
             self.ema,
-            self._previews(),
+            self.previews,
         ]
         standard += [self.scaler, self.read_log, self.quarantine]
         standard += [self.guard.health, self.guard, self.guard.census] if self.guard else []
@@ -225,8 +256,19 @@ class Components:
         ):
             yield
 
-    def _mixed(self, step_fn: Callable[..., Any]) -> Callable[..., Any]:
-        return self._by_sample(mixed(step_fn, self.config.precision, self.device), step_fn)
+    def direction_of(self, name: str) -> str | None:
+        """Whether the "min" or the "max" of a score is best, if that is known."""
+        return self.monitor.mode if name == self.monitor.name else _direction_of(name, self.validators)
+
+    def _mixed(self, step_fn: Callable[..., Any], source: Source | None) -> Callable[..., Any]:
+        """`step_fn` in the run's precision and by sample. It is refused if it counts the padding of `source`."""
+        config, computed = self.config, mixed(step_fn, self.config.precision, self.device)
+        loss_fn = getattr(config.loss_fn, "loss_fn", config.loss_fn) if isinstance(step_fn, Supervised) else None
+        if source is not None and not config.windows and (is_ctc(loss_fn) or not is_stock(loss_fn)):
+            roots = [config.loss_fn, step_fn]
+            computed = PaddingCheck(computed, step_fn, uncompiled(config.model), roots, self.device, is_ctc(loss_fn))
+            self.padding_checks[source] = computed
+        return self._by_sample(computed, step_fn)
 
     def _by_sample(self, step_fn: Callable[..., Any], plain_fn: Callable[..., Any]) -> Callable[..., Any]:
         is_own = getattr(plain_fn, "computes_own_loss", False)
@@ -267,8 +309,11 @@ class Components:
             )
             scorers = scorers_for(config.metrics if one.metrics is None else one.metrics)
             step, roots = one.step or step_fn, [config.loss_fn, one.step or config.valid_step or own]
-            evaluator = Evaluator(prefix, source, self._mixed(step), scorers, config.windows, self.device)
-            evaluator.around = getattr(step, "around_set", None)
+            if not (one.collate_fn or config.valid_collate_fn or isinstance(one.dataset, DataLoader)):
+                self.inheriting.add(source)
+            mixed_step = self._mixed(step, source if role in ("valid", "test") else None)
+            evaluator = Evaluator(prefix, source, mixed_step, scorers, config.windows, self.device)
+            evaluator.around = functools.partial(_around_set, step, source.collate_fn)
             rule = self._class_rule(one.dataset)
             evaluator.class_rule = rule if rule.share < 1 and role in ("valid", "test") else None
             found.append(
@@ -283,7 +328,8 @@ class Components:
             return None
         one = sets[0]
         if type(one.dataset) is DataLoader and one.dataset.batch_sampler is not None:
-            one = replace(one, dataset=one.dataset.dataset, collate_fn=one.dataset.collate_fn)
+            collate_fn = None if config.valid is None else one.dataset.collate_fn  # Training's may augment.
+            one = replace(one, dataset=one.dataset.dataset, collate_fn=collate_fn)
         one = replace(one, batch_size=1, subset=config.previews if indexed(one.dataset) else None)
         # Runs of any seed preview the same clips, so that they can be compared. One of format 1 keeps those it has.
         (evaluator,) = self.evaluators(one, "preview", workers=0, seed=self.seed if self._by_position else 0)

@@ -6,7 +6,6 @@
 __all__ = ['score', 'predict', 'borrowed_weights', 'record_test']
 
 # %% ../../nbs/trainer/inference.ipynb #7f6ac144
-import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 from typing import Any
@@ -19,7 +18,8 @@ from ..data.batches import joined
 from ..data.order import Cursor
 from ..data.padding import has_padding
 from ..data.structure import leaves_of, to_device
-from ..errors import TrainlabError, TrainlabWarning
+from ..data.traces import seeded_generators
+from ..errors import TrainlabError
 from ..loop.evaluation import Evaluator
 from ..loop.inventory import evaluating
 from ..loop.results import Result
@@ -29,8 +29,9 @@ from ..store.checkpoints import Checkpoint, read_checkpoint, require_fit
 from ..store.folder import RunFolder
 from ..store.history import Position
 from ..store.writer import RunWriter
+from .advice import refuse, scoring_mistakes
 from .build import Components
-from .starting import about_padding, materialise
+from .starting import materialise
 
 # %% ../../nbs/trainer/inference.ipynb #4e355a67
 def score(components: Components, role: str, dataset: Any, weights: AbstractContextManager[Any]) -> Scores:
@@ -41,8 +42,7 @@ def score(components: Components, role: str, dataset: Any, weights: AbstractCont
     with weights:
         own = components.validators if role == "valid" else components.testers
         for evaluator in own if given is getattr(config, role) else components.evaluators(given, role):
-            if said := about_padding(components, evaluator.source, evaluator.step_fn):
-                warnings.warn(said, TrainlabWarning, stacklevel=3)
+            refuse(scoring_mistakes(components, [evaluator]))
             evaluator.score(config.model, scores)
     return scores
 
@@ -57,7 +57,8 @@ def predict(components: Components, dataset: Any, batch_size: int | None = None)
     model, outputs, sizes = components.config.model, [], []
     source = components.evaluators(EvalSet(dataset, batch_size, metrics=()), "predict")[0].source
     evaluator = Evaluator("predict", source, forward, device=components.device)
-    with evaluating(model), closing(source.stream(Cursor(), epochs=1)) as stream:
+    refuse(scoring_mistakes(components, [evaluator]))
+    with evaluating(model), seeded_generators(source.collate_fn), closing(source.stream(Cursor(), epochs=1)) as stream:
         for loaded in stream:
             for failure in loaded.failures:
                 raise TrainlabError(f"{failure.name} could not be loaded. {failure.message}")

@@ -17,13 +17,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from torch.optim.lr_scheduler import ReduceLROnPlateau
-
 from ..config import TrainerConfig, choose_device
 from ..data.seeds import kept_generators
 from ..data.sources import caveat
 from ..data.spawning import refuse_while_spawning
-from ..data.traces import without_trace
 from ..errors import TrainlabError, TrainlabWarning
 from ..loop.batches import check_sets
 from ..loop.distributed import Distributed, join
@@ -33,14 +30,15 @@ from ..loop.plugins import Plugin, Status, TrainState
 from ..loop.progress import Progress
 from ..loop.reduction import check_for_ranks
 from ..run import Run
-from .advice import collates_at_random, meant_for_epochs
+from ..store.folder import RunFolder
+from .advice import refuse, training_mistakes
 from .background import kernel_shell
 from .best import SaveBest
 from .build import Components
 from .checkpointer import choose_folder
 from .engine import Engine
 from .seeding import choose_seed, draws_so_far
-from .starting import about_padding, rehearse
+from .starting import rehearse
 
 # %% ../../nbs/trainer/launch.ipynb #839745f4
 _engines: weakref.WeakKeyDictionary[Engine, Path] = weakref.WeakKeyDictionary()
@@ -122,29 +120,17 @@ def closing_line(engine: Engine, run: Run) -> str:
     return line
 
 
-def _warn_of_surprises(engine: Engine) -> None:
-    components, config = engine.components, engine.components.config
-    notes = [caveat(engine.components.config.train, engine.batches.source, engine.checkpointer.data_repeats)]
-    for name in engine.state.inventory.modes.kept_in_eval[:1]:
-        notes.append(f"{name} is in eval mode, and trains without dropout. If that is not meant, call model.train().")
-    given = config.scheduler if isinstance(config.scheduler, list | tuple) else [config.scheduler]
-    if not config.recipe:  # whose own options say what its schedule counts
-        total = components.total_steps(engine.goal)
-        notes += [
-            meant_for_epochs(one, total, components.steps_per_epoch)
-            for one in given
-            if not isinstance(one, ReduceLROnPlateau)
-        ]
-    notes.append(about_padding(components, engine.batches.source, components.step_fn))
-    for validator in components.validators:
-        inherited = not config.valid_collate_fn and validator.source.collate_fn is engine.batches.source.collate_fn
-        if inherited and collates_at_random(validator.source):
-            notes.append(
-                f"The collate function is random, as mixup's is, and is about to be applied to the {validator.prefix} "
-                "set too. Give validation its own with valid_collate_fn=, such as torch.utils.data.default_collate."
-            )
-    for note in filter(None, notes):
-        warnings.warn(note, TrainlabWarning, stacklevel=2)
+def _carry_on_as_begun(engine: Engine) -> None:
+    """Let a run that a release began train as it did there, with a warning for each mistake that is now refused."""
+    components = engine.components
+    for mistake in training_mistakes(components, engine.goal):
+        if engine.state.dist.is_main:
+            warnings.warn(f"{mistake}\nThis run carries on as it was begun.", TrainlabWarning, stacklevel=2)
+    for check in components.padding_checks.values():
+        check.tries = 0
+    # Those releases woke only the base of a `peft` model.
+    modules = components.config.model.modules()
+    engine.state.inventory.modes.wakes_blocks = any(hasattr(type(module), "get_base_model") for module in modules)
 
 # %% ../../nbs/trainer/launch.ipynb #fda17a07
 def _new_state(components: Components, goal: Goal, dist: Distributed, quiet: bool) -> TrainState:
@@ -185,6 +171,10 @@ def open_engine(
             check_for_ranks(config.model, *components.datasets().values())
             check_sets(dist, {one.prefix: one.source for one in (*components.validators, *components.testers)})
         engine = Engine(components, _new_state(components, goal, dist, quiet), goal, **control)
+        if components.is_from_release:
+            _carry_on_as_begun(engine)
+        elif to_goal or goal or not (config.run_dir and RunFolder(config.run_dir).has_trained()):
+            refuse(training_mistakes(components, goal))
         if not rehearsed:
             rehearse(components, goal)
         name = config.recipe and config.recipe.split(":")[-1]
@@ -200,8 +190,9 @@ def open_engine(
         earlier = _about_earlier_training(config) if is_new else []
         if dist.is_main:
             if is_new:
-                with without_trace(engine.batches.source.collate_fn, strict=False):
-                    _warn_of_surprises(engine)
+                folder.describe(refuses_mistakes=True)
+                if note := caveat(config.train, engine.batches.source, engine.checkpointer.data_repeats):
+                    warnings.warn(note, TrainlabWarning, stacklevel=2)
             for line in [
                 *news,
                 *_restart_advice(config),

@@ -32,6 +32,7 @@ from ..loop.schedules import require_rates
 from ..loop.scores import Scores
 from ..loop.step import NotFinite, Step
 from ..store.checkpoints import read_checkpoint, write_checkpoint
+from .advice import refuse, training_mistakes
 from .build import Components
 from .engine import Engine
 from .lost_device import keeping_first_error
@@ -73,6 +74,7 @@ def _trial(components: Components, initialised: bool) -> Iterator[Iterator[Step]
 
 def try_everything(components: Components, initialised: bool = True, run_dir: Any = None) -> dict[str, float]:
     """Take a step, score two batches of each set, and save and load a checkpoint. Returns the numbers that came up."""
+    refuse(training_mistakes(components, components.config.goal or Goal()))
     with _trial(components, initialised) as steps:
         started = time.perf_counter()
         found = {**next(steps).values, "seconds_for_first_step": time.perf_counter() - started}
