@@ -203,6 +203,11 @@ def test_a_model_may_hear_the_padding(tmp_path, place, loss_fn):
     assert padded_trainer(tmp_path, place, loss_fn).fit(1).step == 2
 
 
+def test_batches_that_are_never_padded_are_not_refused(tmp_path):
+    alike = DataLoader(clips([5, 5, 9, 9]), batch_sampler=[[0, 1], [2, 3]], collate_fn=tl.pad_collate)
+    assert padded_trainer(tmp_path, "loss_fn", COUNTING[0], train=alike, valid_batch_size=1).fit(1).step == 2
+
+
 def padded_by_hand(items):
     return [nn.utils.rnn.pad_sequence([clip.T for clip in side], True).mT for side in zip(*items, strict=True)]
 

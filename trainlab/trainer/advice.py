@@ -21,7 +21,7 @@ from torch.optim import lr_scheduler
 from ..data.batches import collated
 from ..data.padding import pad_collate
 from ..data.seeds import kept_generators
-from ..data.sources import Source, sample_statistics
+from ..data.sources import sample_statistics
 from ..data.structure import copied_items
 from ..data.traces import generators_of, without_trace
 from ..errors import TrainlabError, TrainlabWarning
@@ -46,7 +46,9 @@ def sign_of_epochs(scheduler: Any, goal: Goal, steps_per_epoch: int | None) -> s
         return None
     total = goal.total_steps(steps_per_epoch)
     epochs = total / steps_per_epoch if total and steps_per_epoch else goal.epochs
-    steps, taken = _USUAL_STEPS if total is None else total, max(getattr(scheduler, "last_epoch", 0), 0)
+    # A stream's epochs may be short, and so may a run whose goal is not given yet.
+    usual_steps = _USUAL_STEPS if goal and epochs is None else max(200, 10 * int(epochs or 0))
+    steps, taken = usual_steps if total is None else total, max(getattr(scheduler, "last_epoch", 0), 0)
     with warnings.catch_warnings(action="ignore"):
         ahead = itertools.islice(rates_ahead(scheduler), max(min(steps - taken + 1, _LOOKED_AHEAD), 0))
         rates = np.fromiter(ahead, float)
@@ -67,9 +69,9 @@ def sign_of_epochs(scheduler: Any, goal: Goal, steps_per_epoch: int | None) -> s
         death = taken + int(dead[dead >= falls[0]].min(initial=steps))
         if death <= steps / 2 and end >= 1.5 * death:
             return f"it lowers the learning rate a hundredfold by step {death}"
-    if epochs is None:  # A warm-up, or a length of whole epochs, then speaks for steps.
+    if epochs is None:  # A warm-up, or a length of several whole epochs, then speaks for steps.
         is_short = bool(goal) and end <= min(_USUAL_EPOCHS, steps / 4) and not warms_up
-        is_short &= not steps_per_epoch or end % steps_per_epoch > 0
+        is_short &= not steps_per_epoch or end % steps_per_epoch > 0 or end < 3 * steps_per_epoch
     else:
         is_short = end <= epochs + 1 and end <= steps / 2
     if is_short or (goal and end < (steps_per_epoch or 0) and end <= min(_MOST_EPOCHS, steps / 4)):
@@ -109,8 +111,8 @@ def _random_collation(components: Components, evaluator: Evaluator) -> str | Non
     )
 
 
-def _counted_padding(components: Components, source: Source | None) -> str | None:
-    if source is None or (check := components.padding_checks.get(source)) is None:
+def _counted_padding(components: Components, source: Any) -> str | None:
+    if source not in components.batching or (check := components.padding_checks.get(source)) is None:
         return None
     materialise(components)
     with components.computing():

@@ -105,6 +105,10 @@ def _around_set(step_fn: Any, collate_fn: Any, model: nn.Module, prefix: str) ->
         yield
 
 
+def _batches_several(dataset: Any, batch_size: int) -> bool:
+    return (dataset.batch_size or 1 if isinstance(dataset, DataLoader) else batch_size) > 1
+
+
 def _require_one_device(model: nn.Module) -> None:
     accelerators = {weight.device for weight in model.parameters() if not weight.is_cpu}
     if len(accelerators) > 1 or torch.device("meta") in accelerators:
@@ -174,8 +178,11 @@ class Components:
         self._plain_step_fn = config.train_step or Supervised(config.loss_fn, self.keys)
         self.is_from_release = _is_from_release(config)
         self.inheriting: WeakSet[Source] = WeakSet()  # the sets that take the training set's collate function
+        self.batching: WeakSet[Source] = WeakSet()  # those that are known to put several samples in a batch
         self.padding_checks: WeakKeyDictionary[Source, PaddingCheck] = WeakKeyDictionary()
         self.source = None if config.train is None else self._train_source()
+        if self.source and _batches_several(config.train, -(-config.batch_size // launched()[1])):
+            self.batching.add(self.source)
         self.step_fn = self._mixed(self._plain_step_fn, self.source)
         validators, testers = self.evaluators(config.valid, "valid"), self.evaluators(config.test, "test")
         self.sources = sources = {"train": self.source} | {
@@ -311,6 +318,8 @@ class Components:
             step, roots = one.step or step_fn, [config.loss_fn, one.step or config.valid_step or own]
             if not (one.collate_fn or config.valid_collate_fn or isinstance(one.dataset, DataLoader)):
                 self.inheriting.add(source)
+            if _batches_several(one.dataset, one.batch_size or config.valid_batch_size or share):
+                self.batching.add(source)
             mixed_step = self._mixed(step, source if role in ("valid", "test") else None)
             evaluator = Evaluator(prefix, source, mixed_step, scorers, config.windows, self.device)
             evaluator.around = functools.partial(_around_set, step, source.collate_fn)
