@@ -127,7 +127,7 @@ def test_a_collate_function_with_an_iterator_is_not_tried_out(tmp_path):
 
     with pytest.warns(tl.TrainlabWarning, match="No loss is recorded.*holds an iterator"):
         trainer_for(tmp_path, points(), collate_fn=numbering).fit(1)
-    assert seen == [*range(1, 7)]  # one look for padding comes before the steps
+    assert seen == [*range(6)]
 
 
 # Names

@@ -22,7 +22,7 @@ from ..data.batches import collated
 from ..data.padding import pad_collate
 from ..data.seeds import kept_generators
 from ..data.sources import sample_statistics
-from ..data.structure import copied_items
+from ..data.structure import copied_items, select_rows
 from ..data.traces import generators_of, without_trace
 from ..errors import TrainlabError, TrainlabWarning
 from ..loop.evaluation import Evaluator
@@ -87,12 +87,17 @@ def _states(generators: list[Any]) -> bytes:
 
 def collates_at_random(collate_fn: Any, items: list[Any]) -> bool:
     """Whether a collate function is random, as far as some `items` show."""
-    batches: list[list[float]] = []
+    orders: list[list[list[float]]] = []  # for each call, a few numbers about each row
     with without_trace(collate_fn, strict=False):
         before = _states(generators := generators_of(collate_fn))
         with suppress(Exception):  # Loading will name a bad sample.
-            batches += (sample_statistics(collated(collate_fn, copied_items(items), [])) for _ in range(4))
-        return _states(generators) != before or any(batch != batches[0] for batch in batches)
+            while len(orders) < (4 if all(order == orders[0] for order in orders) else 32):
+                batch = collated(collate_fn, copied_items(items), [])
+                orders.append([sample_statistics(select_rows(batch, [row], len(items))) for row in range(len(items))])
+                if sorted(orders[-1]) != sorted(orders[0]):
+                    return True
+        only_shuffles = any(order != orders[0] for order in orders)
+        return not only_shuffles and _states(generators) != before
 
 # %% ../../nbs/trainer/advice.ipynb #dfb920bb
 def _random_collation(components: Components, evaluator: Evaluator) -> str | None:

@@ -47,6 +47,7 @@ from ..loop.batches import DistributedBatches
 from ..loop.distributed import SINGLE_PROCESS, Distributed, launched
 from ..loop.evaluation import Evaluator
 from ..loop.goals import Goal, Monitor
+from ..loop.holders import is_users
 from ..loop.inventory import Inventory, Survey
 from trainlab.loop.kernels import (
     current_device,
@@ -271,7 +272,10 @@ class Components:
         """`step_fn` in the run's precision and by sample. It is refused if it counts the padding of `source`."""
         config, computed = self.config, mixed(step_fn, self.config.precision, self.device)
         loss_fn = getattr(config.loss_fn, "loss_fn", config.loss_fn) if isinstance(step_fn, Supervised) else None
-        if source is not None and not config.windows and (is_ctc(loss_fn) or not is_stock(loss_fn)):
+        is_own = is_ctc(loss_fn) or not is_stock(loss_fn)
+        if isinstance(step_fn, Supervised) and loss_fn is None:  # A library's model has the loss that it was made with.
+            is_own = is_users(type(uncompiled(config.model)).__module__)
+        if source is not None and is_own and not config.windows:
             roots = [config.loss_fn, step_fn]
             computed = PaddingCheck(computed, step_fn, uncompiled(config.model), roots, self.device, is_ctc(loss_fn))
             self.padding_checks[source] = computed

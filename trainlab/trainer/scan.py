@@ -24,6 +24,8 @@ def _losses(trainer: Any, one: EvalSet, checkpoint: str | int | None) -> Scores:
     if type(one.dataset) is DataLoader and one.dataset.batch_sampler is not None:  # its sampler may skip samples
         loader = one.dataset
         one = replace(one, dataset=loader.dataset, batch_size=loader.batch_size, collate_fn=loader.collate_fn)
+    # A random collate function is not refused here, since samples that it mixes are then scored one at a time.
+    one = replace(one, collate_fn=one.collate_fn or trainer.config.valid_collate_fn or trainer.config.collate_fn)
     scores = trainer.test(one, checkpoint=checkpoint)
     unknown = all(len(names) == 1 for names, _ in scores.per_sample.get("test/loss", ()))
     if one.batch_size != 1 and (unknown or any(batch.doubt for _, batch, _ in scores.losses)):
