@@ -63,7 +63,7 @@ def trainer_for(run_dir, faults=False, plugins=(), **options):
     model = nn.Sequential(nn.Linear(6, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Dropout(0.2), nn.Linear(32, 2))
     optimizer = torch.optim.AdamW(model.parameters(), 0.02)
     schedulers = [
-        torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99),
+        tl.Schedule(torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)),
         torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=0.3),
     ]
     defaults = {
