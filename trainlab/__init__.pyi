@@ -13,6 +13,8 @@ from .data.pairs import PairedAudio as PairedAudio
 from .data.shard_writer import write_shards as write_shards
 from .data.shards import Shards as Shards
 from .data.shardstreams import ShardStream as ShardStream
+from .data.splits import Split as Split
+from .data.splits import split as split
 from .deploy.export import export_onnx as export_onnx
 from .deploy.runs import Export as Export
 from .deploy.runtime import Exported as Exported
@@ -47,6 +49,7 @@ from .metrics.scorers import ScoreTraining as ScoreTraining
 from .metrics.text import text_media as text_media
 from .recipe_kit.base import Recipe as Recipe
 from .recipe_kit.registry import recipe as recipe
+from .recipe_kit.split_record import RecordSplit as RecordSplit
 from .recipes.denoise.denoiser import Denoiser as Denoiser
 from .recipes.samplernn.generation import generate as generate
 from .recipes.samplernn.widget import generation_widget as generation_widget

@@ -13,7 +13,7 @@ import unicodedata
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from .files import AUDIO_SUFFIXES, find_audio
@@ -35,6 +35,7 @@ class Pairing:
         ambiguous: Groups of names, from the first folder and from the second, that could pair in more than one way.
         rule: What the files were paired by, in words.
         shared: For each paired file of the first folder, a name that is the same for all the files of one recording.
+        columns: If a table with a header gave the pairs, the row of each file of the first folder, by header.
     """
 
     pairs: list[tuple[str, str]]
@@ -43,6 +44,7 @@ class Pairing:
     ambiguous: list[tuple[list[str], list[str]]]
     rule: str = _SAME_NAME
     shared: dict[str, str] = field(default_factory=dict)
+    columns: dict[str, dict[str, str]] = field(default_factory=dict, compare=False)
 
     @property
     def unpaired(self) -> list[str]:
@@ -252,7 +254,10 @@ def _listed(file: Path, ours: list[str], theirs: list[str], homes: tuple[Path, P
         targets[name].add(target)
     pairs = [(name, min(own)) for name, own in targets.items() if len(own) == 1]
     ambiguous = [([name], sorted(own)) for name, own in targets.items() if len(own) > 1]
-    return _completed(_PairRule(f"the manifest {file.name}", []), ours, theirs, pairs, ambiguous)
+    pairing = _completed(_PairRule(f"the manifest {file.name}", []), ours, theirs, pairs, ambiguous)
+    header = [] if pairs_in(rows[:1], *chosen[0]) else rows[0]
+    columns = {name: dict(zip(header, row, strict=False)) for row in rows for name, _ in pairs_in([row], *chosen[0])}
+    return replace(pairing, columns=columns)
 
 # %% ../../nbs/audio/pairing.ipynb #4bdd42cd
 def pair_folders(

@@ -13,7 +13,7 @@ import os
 import unicodedata
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
@@ -22,6 +22,7 @@ import numpy as np
 
 from ..audio.io import AudioError, audio_info, read_audio
 from .listings import Record, find_manifest, is_audio, read_records
+from .origins import Origin
 from ..errors import TrainlabError, TrainlabWarning, format_names
 
 # %% ../../nbs/data/manifest.ipynb #584e5c8c
@@ -63,6 +64,12 @@ class ManifestEntry:
     def is_whole(self) -> bool:
         """Whether it is its whole file."""
         return not self.start and self.seconds is None
+
+    @property
+    def origin(self) -> Origin:
+        """What `tl.split` goes by: its file, its place in that, and its columns."""
+        span = None if self.is_whole else (self.start, self.start + (self.seconds or math.inf))
+        return Origin(self.name, [self.file], self.columns, span)
 
     def read(self, sample_rate: int | None = None) -> tuple[np.ndarray, int]:
         """Its samples in mono, and their rate.
@@ -175,9 +182,22 @@ class Manifest:
         Args:
             names: The names of the samples to keep. Names that are not in the manifest are ignored.
         """
-        part, wanted = copy.copy(self), {*names}
-        part.entries = [entry for entry in self.entries if entry.name in wanted]
+        wanted = {*names}
+        return self.subset([index for index, entry in enumerate(self.entries) if entry.name in wanted])
+
+    def subset(self, indexes: Sequence[int]) -> Self:
+        """The same, by position.
+
+        Args:
+            indexes: The positions of the samples to keep.
+        """
+        part = copy.copy(self)
+        part.entries = [self.entries[index] for index in indexes]
         return part
+
+    def origins(self) -> list[Origin]:
+        """What `tl.split` goes by, for each sample."""
+        return [entry.origin for entry in self.entries]
 
     @property
     def names(self) -> list[str]:

@@ -202,6 +202,19 @@ class MixedAudio(Dataset[tuple[torch.Tensor, torch.Tensor]]):
         return (self._sources.clean.folder / self.sample_id(index),)
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
+        return self._mixed(index, None if self.seconds is None else max(round(self.seconds * self.sample_rate), 1))
+
+    def part(self, index: int, start: int, length: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """A mix of one stretch of an item's clean file, for which no more than that is read.
+
+        Args:
+            index: The item's index.
+            start: The stretch's first sample, at `sample_rate`.
+            length: Its number of samples.
+        """
+        return self._mixed(index, length, start)
+
+    def _mixed(self, index: int, length: int | None, start: int | None = None) -> tuple[torch.Tensor, torch.Tensor]:
         index = range(len(self))[index]
         if self.seed is None:
             rng = np.random.default_rng(np.random.randint(2**63, dtype=np.int64))
@@ -210,10 +223,12 @@ class MixedAudio(Dataset[tuple[torch.Tensor, torch.Tensor]]):
             rng = np.random.default_rng([self.seed, index])
             noise_index, share = self._noise_order[index % len(self.noise_names)], (0.5 + index * _GOLDEN_RATIO) % 1
         snr = self.snr_db[0] + share * (self.snr_db[1] - self.snr_db[0])
-        length = None if self.seconds is None else max(round(self.seconds * self.sample_rate), 1)
         speaking = index % len(self.names)
         with np.errstate(invalid="ignore"):  # NaN in a clean file stays in its item, for the Trainer to find and name
-            clean = self._sources.draw_speech(rng, speaking, length)
+            if start is None or length is None:
+                clean = self._sources.draw_speech(rng, speaking, length)
+            else:
+                clean = self._sources.clean.read(speaking, start, length)
             noise = self._sources.draw_noise(rng, int(noise_index), speaking, len(clean))
             level = _rms(clean)
             noise = noise * ((level if level > _SILENCE else _USUAL_LEVEL) * 10 ** (-snr / 20))

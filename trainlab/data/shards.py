@@ -11,7 +11,7 @@ import copy
 import itertools
 import operator
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -22,8 +22,10 @@ from tqdm import tqdm
 from ..audio.archive_member import InnerFile
 from .fields import Decoder, Fields, Selection
 from .names import distinct_samples, shards_of
-from .pairs import held_out
+from .origins import Origin
 from .remote import Downloads, RemoteShard
+from .shard_origins import origin_in_shard, shard_splits
+from .splits import split
 from .tarindex import Cache, key_hash, tar_index
 from .tars import DamagedShard, ShardPaths, find_shards, shard_labels
 from ..errors import TrainlabError, TrainlabWarning, format_names, unknown_name
@@ -237,17 +239,32 @@ class Shards(Dataset[Any]):
         needed = self._selection.needed if fields is None else Selection(list(fields), None, Decoder()).needed
         return self[np.logical_and.reduce([np.ones(len(self), bool), *map(self._having, needed)])]
 
+    def origins(self) -> list[Origin]:
+        """What `tl.split` goes by: each sample's content, its JSON fields and the split that its shard names."""
+        splits = dict(zip(map(str, self.paths), shard_splits(self.paths), strict=True))
+        stored = map(self._sample, range(len(self)))
+        return [
+            origin_in_shard(name, files, splits[shard])
+            for name, (_, shard, files) in zip(self.names, stored, strict=True)
+        ]
+
+    def subset(self, indexes: Sequence[int]) -> Self:
+        """Only some of the samples, as `shards[indexes]` gives them.
+
+        Args:
+            indexes: Their positions in the dataset.
+        """
+        return self[list(indexes)]
+
     def split(self, fraction: float = 0.1, seed: int = 0) -> tuple[Self, Self]:
-        """`(train, valid)`, by a hash of each name.
+        """`(train, valid)` of `tl.split`. The samples of a shard such as test.tar are in neither.
 
         Args:
             fraction: About what share of the samples `valid` gets, between 0 and 1.
             seed: Another seed gives another split.
         """
-        names = [f"{name}.sample" for name in self.names]  # held_out drops a suffix
-        held = held_out(names, fraction, seed)
-        valid = np.array([name in held for name in names])
-        return self[~valid], self[valid]
+        parts = split(self, fraction, seed, option="tl.split(valid=)")
+        return parts.train, parts.valid
 
 # %% ../../nbs/data/shards.ipynb #1455344b
 @shards_of.register

@@ -13,10 +13,12 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
 
 import trainlab as tl
@@ -25,17 +27,18 @@ from ...audio import AudioError, find_audio
 from ...data import held_out
 from ...metrics import CER, WER, cer, normalize_text
 from ...options import COMMON_OPTIONS, Maybe, group, trainer_arguments
-from .models import Speech, adapted, load_recogniser
-from .transcribing import transcribe_clips, transcribe_file
+from .models import Speech, WhisperSpeech, adapted, load_recogniser
+from .transcribing import transcribe_file, transcribe_whole
 from ...utils import choose_device, evaluating, format_names, keep_pretrained, release_memory
 
 # %% ../../../nbs/recipes/asr/recipe.ipynb #c21b4fac
-def _usable(manifest: Manifest, speech: Speech) -> Manifest:
+def _usable(manifest: Manifest, speech: Speech | None) -> Manifest:
+    """The rows that have a transcript and, with `speech`, that its model can be trained on."""
     if all(entry.text is None for entry in manifest.entries):
         raise TrainlabError(f"{manifest.path} has no transcripts. Call their column text, or set data.text_column.")
     refused, kept = defaultdict[str, list[str]](list), list[str]()
     for index, entry in enumerate(manifest.entries):
-        why = speech.objection(entry.text, manifest.seconds(index)) if entry.text else "no transcript"
+        why = (speech and speech.objection(entry.text, manifest.seconds(index))) if entry.text else "no transcript"
         (refused[why] if why else kept).append(entry.name)
     said = "; ".join(f"{format_names(names)} ({why})" for why, names in refused.items())
     if not kept:
@@ -45,17 +48,42 @@ def _usable(manifest: Manifest, speech: Speech) -> Manifest:
     return manifest.select(kept)
 
 
-def _datasets(options: Mapping[str, Any], speech: Speech) -> dict[str, Manifest]:
+def _hardest_last(manifest: Manifest, speech: Speech) -> Manifest:
+    """The rows that have no loss are scored singly, so they are kept out of the others' batches."""
+    objections = [speech.objection(entry.text or "", manifest.seconds(at)) for at, entry in enumerate(manifest.entries)]
+    return manifest.subset(sorted(range(len(manifest)), key=lambda at: bool(objections[at])))
+
+
+def _datasets(options: Mapping[str, Any], speech: Speech) -> tuple[dict[str, Manifest], str]:
+    """Each set, and how they were chosen."""
+    is_first = options["split_version"] == 1
+
     def read(path: Any) -> Manifest:
         columns = {"text": options["text_column"]} if options["text_column"] else {}
-        return _usable(Manifest(path, speech.sample_rate, columns=columns, encoding=options["encoding"]), speech)
+        manifest = Manifest(path, speech.sample_rate, columns=columns, encoding=options["encoding"])
+        return _usable(manifest, speech if is_first else None)
 
     whole = read(options["path"] or tl.data_samples() / "prompts")
-    if options["valid_path"]:
-        return {"train": whole, "valid": read(options["valid_path"])}
-    spoken = [entry.name for entry in whole.entries if not re.fullmatch(r"[\[(<][^][()<>]*[])>]", entry.text or "")]
-    held = held_out(spoken or whole.names, options["valid_fraction"], options["split_seed"])
-    return {"train": whole.select({*whole.names} - held), "valid": whole.select(held)}
+    valid = read(options["valid_path"]) if options["valid_path"] else None
+    origins = [
+        replace(entry.origin, scorable=not re.fullmatch(r"[\[(<][^][()<>]*[])>]", entry.text or ""))
+        for entry in whole.entries
+    ]
+    fraction, seed, spoken = (
+        options["valid_fraction"],
+        options["split_seed"],
+        [row.name for row in origins if row.scorable],
+    )
+    if is_first:
+        held = set() if valid else held_out(spoken or whole.names, fraction, seed)
+        sets = {"train": whole.select({*whole.names} - held), "valid": valid or whole.select(held)}
+        return sets, "The data is split by data.split_version=1."
+    origins = origins if spoken else whole.origins()
+    given = origins if valid and valid.path == whole.path else valid
+    parts = tl.split(origins, fraction, seed, speakers=options["group"], valid=given, option="data.valid_path")
+    sets = ({"valid": valid} if valid else {}) | {role: whole.subset(rows) for role, rows in parts.indexes.items()}
+    train = _usable(sets.pop("train"), speech)
+    return {"train": train} | {role: _hardest_last(rows, speech) for role, rows in sets.items()}, str(parts)
 
 
 class _Batches:
@@ -69,8 +97,28 @@ class _Batches:
         seconds = [len(clip) / self.speech.sample_rate for clip in clips]
         return self.speech.inputs(clips) | self.speech.labels(texts) | {"target": texts, "seconds": seconds}
 
+    def _has_loss(self, audio: torch.Tensor, text: str) -> bool:
+        return not self.speech.objection(text, len(audio) / self.speech.sample_rate)
+
+    def held_out(self, items: list[Any]) -> dict[str, Any]:
+        if all(self._has_loss(item["audio"], item["text"]) for item in items):
+            return self(items)
+        return {"clips": [item["audio"] for item in items], "target": [item["text"] for item in items]}
+
+    def _singly(self, model: Any, clips: list[torch.Tensor], texts: list[str]) -> Result:
+        losses, weights = torch.zeros(2, len(clips), device=model.device)
+        heard = [transcribe_whole(model, self.speech, clip.cpu().numpy()) for clip in clips]
+        for at, (clip, text) in enumerate(zip(clips, texts, strict=True)):
+            if self._has_loss(clip, text):
+                inputs = self.speech.inputs([clip.cpu().numpy()]) | self.speech.labels([text])
+                losses[at] = model(**{key: value.to(model.device) for key, value in inputs.items()}).loss
+                weights[at] = len(self.speech.tokens(text)) if isinstance(self.speech, WhisperSpeech) else 1
+        return Result(tl.Loss(losses, weights), heard, texts)
+
     @tl.own_loss
     def valid_step(self, model: nn.Module, batch: dict[str, Any]) -> Result:
+        if "clips" in batch:
+            return self._singly(model, batch["clips"], batch["target"])
         inputs = {key: value for key, value in batch.items() if key not in ("target", "seconds")}
         heard, loss = self.speech.transcribe(model, inputs, max(batch["seconds"]))
         release_memory()
@@ -87,7 +135,7 @@ class _Listener(Plugin):
         for entry in entries:
             with suppress(AudioError):  # which training or validation has named
                 clip = entry.read(self._speech.sample_rate)[0]
-                yield entry, clip, transcribe_clips(model, self._speech, [clip])[0]
+                yield entry, clip, transcribe_whole(model, self._speech, clip)
 
     def on_start(self, training: TrainState) -> None:
         if training.writer:
@@ -144,6 +192,8 @@ _DEFAULTS = {
     "data.valid_path": Maybe(str),
     "data.valid_fraction": 0.15,
     "data.split_seed": 0,
+    "data.split_version": 2,
+    "data.group": Maybe(str),
     "data.text_column": Maybe(str),
     "data.encoding": "utf-8",
 }
@@ -170,6 +220,7 @@ class ASR(Recipe):
     name = "asr"
     presets = {"wav2vec2": {"model.name": "facebook/wav2vec2-base-960h"}, "whole": {"model.lora": False}}
     paths = (*Recipe.paths, "data.path", "data.valid_path")
+    added = {"data.split_version": 1}
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         is_whole = str(given.get("model.lora", True)).lower() in ("false", "no", "off", "0")
@@ -183,7 +234,7 @@ class ASR(Recipe):
 
     def trainer(self, options: Mapping[str, Any]) -> Trainer:
         base, speech = load_recogniser(options["model.name"], options["model.language"])
-        data, batches = _datasets(group(options, "data"), speech), _Batches(speech)
+        (data, how_split), batches = _datasets(group(options, "data"), speech), _Batches(speech)
         model = adapted(base, speech, group(options, "model"))
         seconds = np.nan_to_num([data["train"].seconds(index) for index in range(len(data["train"]))])
         options = _with_length(options, len(data["train"]))
@@ -191,13 +242,15 @@ class ASR(Recipe):
             model,
             train=data["train"],
             valid=data["valid"],
+            test=data.get("test"),
             **trainer_arguments(model, options, "valid/wer", "min"),
             collate_fn=batches,
+            valid_collate_fn=batches.held_out,
             lengths=None if base.config.model_type == "whisper" else seconds.tolist(),
             valid_step=batches.valid_step,
             metrics=[WER(), CER(normalize=True)],
             baseline=model,  # which is scored before the first step
-            plugins=[_Listener(speech, data, options["previews"])],
+            plugins=[_Listener(speech, data, options["previews"]), tl.RecordSplit(how_split)],
         )
 
     def model_of(self, run: Run) -> nn.Module:
@@ -214,9 +267,12 @@ class ASR(Recipe):
     def finish(self, trainer: Trainer, run: Run) -> str:
         summary = run.summary()
         before, after = (summary[which].get("valid/wer", np.nan) for which in ("baseline", "best"))
+        tested = (
+            f" On the test set it is {trainer.test(checkpoint='best')['test/wer']:.1%}." if trainer.config.test else ""
+        )
         return (
             f"The held-out word error rate was {before:.1%} before training, and {after:.1%} at step "
-            f"{summary['best_step']}.\nTo transcribe: trainlab predict {run.path} FILE...\n"
+            f"{summary['best_step']}.{tested}\nTo transcribe: trainlab predict {run.path} FILE...\n"
             f"To see the doubtful transcripts: trainlab suspects {run.path}"
         )
 

@@ -11,11 +11,11 @@ import json
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import scipy.special
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -25,7 +25,7 @@ from ... import Export, Exported, Plugin, Recipe, Result, Run, Trainer, Trainlab
 from ...audio import AudioError, find_audio, read_blocks
 from ...metrics import ClassScores
 from ...options import COMMON_OPTIONS, Maybe, flat, group, trainer_arguments
-from .data import LONGEST, LabelledClip, LabelledClips, read_clips, split_clips, usual_form
+from .data import LONGEST, LabelledClip, LabelledClips, first_split, read_clips, usual_form
 from .model import MelNetwork, PretrainedClassifier
 from ...utils import can_export, is_export, keep_pretrained, write_atomic
 
@@ -103,6 +103,23 @@ def _applied(model: nn.Module, audio: np.ndarray) -> Tensor:
     return model(torch.tensor(audio))
 
 
+def _combined(logits: Tensor, sizes: Sequence[int], several: bool) -> Tensor:
+    """A recording's logits from those of its parts: each label's highest, or the mean probabilities by length."""
+    if several or len(sizes) == 1:
+        return logits.amax(0)
+    shares = logits.new_tensor(sizes, dtype=torch.float32) / sum(sizes)
+    return (logits.float().log_softmax(1) + shares.log()[:, None]).logsumexp(0)
+
+
+def _whole_step(form: Mapping[str, Any], model: nn.Module, batch: Sequence[Tensor]) -> Result:
+    """Score each clip as `predict` hears it, half a minute at a time."""
+    audio, target = batch
+    parts = audio.split(int(LONGEST * form["sample_rate"]), 1)
+    heard, sizes = torch.stack([model(part) for part in parts], 1), [part.shape[1] for part in parts]
+    logits = torch.stack([_combined(rows, sizes, form["several"]) for rows in heard])
+    return Result(_losses(logits, target), logits, target)
+
+
 def _probabilities(model: Callable[[np.ndarray], Any], form: Mapping[str, Any], file: Path) -> np.ndarray:
     """A recording's probabilities. A long one is heard half a minute at a time, and each part counts by its length."""
     size, held, parts = int(LONGEST * form["sample_rate"]), np.zeros(0, np.float32), []
@@ -113,9 +130,8 @@ def _probabilities(model: Callable[[np.ndarray], Any], form: Mapping[str, Any], 
     if not (len(held) and np.isfinite(held).all()):
         raise AudioError("it holds no samples, or ones that are not finite", file)
     logits, sizes = zip(*parts, (np.asarray(model(held[None]))[0], len(held)), strict=True)
-    if form["several"]:
-        return scipy.special.expit(np.max(logits, 0))
-    return np.average(scipy.special.softmax(logits, 1), 0, sizes)
+    whole = _combined(torch.tensor(np.array(logits)), sizes, form["several"])
+    return (whole.sigmoid() if form["several"] else whole.softmax(0)).numpy()
 
 # %% ../../../nbs/recipes/classify/recipe.ipynb #cd9fa1c1
 _DEFAULTS = {
@@ -138,6 +154,7 @@ _DEFAULTS = {
     "data.valid_path": Maybe(str),
     "data.valid_fraction": 0.2,
     "data.split_seed": 0,
+    "data.split_version": 2,
     "data.group": Maybe(str),
     "data.group_column": Maybe(str),
     "data.label_column": Maybe(str),
@@ -148,19 +165,26 @@ _DEFAULTS = {
 }
 
 
-def _clips(options: Mapping[str, Any]) -> dict[str, list[LabelledClip]]:
-    clips = read_clips(options["path"] or tl.data_samples() / "digits", options)
+def _sample_role(clip: LabelledClip) -> str:
+    speaker, take = clip.entry.file.stem.split("_")
+    return "test" if speaker == "yweweler" else "valid" if int(take) < 5 else "train"
+
+
+def _clips(options: Mapping[str, Any]) -> tuple[dict[str, list[LabelledClip]], str]:
+    """The clips of each set, and how they were chosen."""
+    if not 0 < (fraction := options["valid_fraction"]) < 1:
+        raise TrainlabError(f"data.valid_fraction must lie between 0 and 1, not {fraction}.")
+    clips, valid = read_clips(options["path"] or tl.data_samples() / "digits", options), None
     if options["valid_path"]:
-        return {"train": clips, "valid": read_clips(options["valid_path"], options)}
-    if options["path"] or options["group"]:
-        return dict(
-            zip(["train", "valid"], split_clips(clips, options["valid_fraction"], options["split_seed"]), strict=True)
-        )
-    parts: dict[str, list[LabelledClip]] = {"train": [], "valid": [], "test": []}
-    for clip in clips:
-        speaker, take = clip.entry.file.stem.split("_")
-        parts["test" if speaker == "yweweler" else "valid" if int(take) < 5 else "train"].append(clip)
-    return parts
+        valid = clips if options["valid_path"] == options["path"] else read_clips(options["valid_path"], options)
+    is_sample = not (options["path"] or options["group"] or valid)
+    if is_sample:
+        clips = [clip._replace(entry=replace(clip.entry, columns={"split": _sample_role(clip)})) for clip in clips]
+    if options["split_version"] == 1 and not is_sample:
+        train, valid = (clips, valid) if valid else first_split(clips, fraction, options["split_seed"])
+        return {"train": train, "valid": valid}, "The data is split by data.split_version=1."
+    parts = tl.split(clips, fraction, options["split_seed"], valid=valid, option="data.valid_path")
+    return {"train": parts.train, "valid": parts.valid} | ({"test": parts.test} if parts.test else {}), str(parts)
 
 
 class Classify(Recipe):
@@ -169,6 +193,7 @@ class Classify(Recipe):
     name = "classify"
     presets = {"whisper": {"model.encoder": "openai/whisper-tiny"}}
     paths = (*Recipe.paths, "data.path", "data.valid_path")
+    added = {"data.split_version": 1}
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         tunes = str(given.get("model.train_encoder")).lower() in ("true", "yes", "on", "1")
@@ -182,7 +207,7 @@ class Classify(Recipe):
         return options
 
     def trainer(self, options: Mapping[str, Any]) -> Trainer:
-        clips = _clips(group(options, "data"))
+        clips, how_split = _clips(group(options, "data"))
         usual_rate, usual_seconds = usual_form(clips["train"])
         rate = 16000 if options["model.encoder"] else options["data.sample_rate"] or min(max(usual_rate, 8000), 22050)
         seconds = options["data.seconds"] or min(max(usual_seconds, 0.1), 2.5)
@@ -194,10 +219,15 @@ class Classify(Recipe):
         several = any(len(clip.labels) > 1 for own in clips.values() for clip in own)
         form = {"classes": classes, "several": several, "sample_rate": rate, "hop": 0.01 if seconds < 1.5 else 0.02}
         data: dict[str, Any] = {
-            role: LabelledClips(own, classes, several, rate, seconds if role == "train" else None)
+            role: LabelledClips(
+                own, classes, several, rate, seconds if role == "train" else None, options["data.split_version"] == 1
+            )
             for role, own in clips.items()
         }
-        model, plugins = _model(form, group(options, "model")), list[Plugin]([_KeepForm(form)])
+        model, plugins = (
+            _model(form, group(options, "model")),
+            list[Plugin]([_KeepForm(form), tl.RecordSplit(how_split)]),
+        )
         if options["export"] and can_export():
             plugins.append(Export(**_export_options(form)))
         elif options["export"]:
@@ -208,6 +238,7 @@ class Classify(Recipe):
             **data,
             **trainer_arguments(model, options, "valid/loss", "min"),
             train_step=Mixup(options["mixup"]) if options["mixup"] else None,
+            valid_step=functools.partial(_whole_step, form),
             sample_weights=data["train"].balancing_weights() if options["data.balanced"] else None,
             collate_fn=tl.pad_collate,
             valid_batch_size=1,
@@ -227,7 +258,8 @@ class Classify(Recipe):
         lines = [f"At step {summary['best_step']} its held-out accuracy is {accuracy:.1%}, and its macro-F1 {f1:.3f}."]
         if "test" in trainer.datasets():
             unheard = trainer.test(checkpoint="best")["test/accuracy"]
-            lines.append(f"On a speaker that it has never heard, its accuracy is {unheard:.1%}.")
+            whose = "the test set" if run.options["config"]["data"]["path"] else "a speaker that it has never heard"
+            lines.append(f"On {whose}, its accuracy is {unheard:.1%}.")
         lines.append(f"To classify: trainlab predict {run.path} FILE...")
         return "\n".join([*lines, f"To check the labels: trainlab suspects {run.path}"])
 

@@ -7,13 +7,14 @@ __all__ = ['DATA_OPTIONS', 'split_names', 'denoise_datasets']
 
 # %% ../../../nbs/recipes/denoise/data.ipynb #cc416558
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import PurePosixPath
+import itertools
+from collections.abc import Mapping, Sequence
+from pathlib import Path, PurePosixPath
 from typing import Any
 
-from ... import MixedAudio, PairedAudio, TrainlabError, data_samples
+from ... import MixedAudio, PairedAudio, TrainlabError, data_samples, split
 from ...audio import find_audio, find_pair_folders
-from ...data import Augmentation, ShardedPairs, held_out, shards_by_role
+from ...data import Augmentation, Origin, ShardedPairs, held_out, shards_by_role, split_named
 from ...options import Maybe
 from ...utils import unknown_name
 
@@ -29,6 +30,8 @@ DATA_OPTIONS = {
     "data.valid_clean": Maybe(str),
     "data.valid_speakers": [],  # hold out these speakers, in place of a split by file
     "data.valid_fraction": 0.1,
+    "data.group": Maybe(str),  # a pattern that finds the speaker in a file's name
+    "data.split_version": 2,
     "data.preview": Maybe(str),  # recordings without targets, denoised whole at each preview
     "data.sample_rate": 16000,
     "data.seconds": 2.0,
@@ -43,90 +46,177 @@ DATA_OPTIONS = {
 _SAMPLE_SPEAKER = "fr_f_june"
 _NOISE_FOR_TRAINING = 0.8  # of each file; validation hears the rest
 
-# %% ../../../nbs/recipes/denoise/data.ipynb #a768e635
+# %% ../../../nbs/recipes/denoise/data.ipynb #b55b8d22
 def _speaker(name: str) -> str:
     path = PurePosixPath(name)
     return path.parts[0] if len(path.parts) > 1 else path.stem.replace("-", "_").split("_")[0]
 
 
-def split_names(names: Sequence[str], speakers: Sequence[Any], fraction: float) -> tuple[list[str], list[str]]:
-    """The names to train on and to validate on: those of `speakers` if there are any, or else a `fraction`."""
-    wanted, known = {*map(str, speakers)}, {*map(_speaker, names)}
-    for speaker in wanted - known:
+def _spoken_by(wanted: Sequence[Any], speakers: Mapping[str, str]) -> list[str]:
+    """The names whose speaker is one of `wanted`."""
+    chosen, known = {*map(str, wanted)}, {*speakers.values()}
+    for speaker in chosen - known:
         raise unknown_name("speaker", speaker, known)
-    if wanted == known:
+    if chosen == known:
         raise TrainlabError("data.valid_speakers holds out every speaker, which leaves nothing to train on.")
-    held = {name for name in names if _speaker(name) in wanted} if wanted else held_out(names, fraction, 0)
-    return [name for name in names if name not in held], [name for name in names if name in held]
+    return [name for name, speaker in speakers.items() if speaker in chosen]
 
-# %% ../../../nbs/recipes/denoise/data.ipynb #ad605b7d
-def _split_pairs(shared: Mapping[str, str], data: Mapping[str, Any]) -> tuple[list[str], list[str]]:
-    """As `split_names`, with all the pairs that share a target on one side."""
-    held = {*split_names(sorted({*shared.values()}), data["valid_speakers"], data["valid_fraction"])[1]}
-    return [name for name in shared if shared[name] not in held], [name for name in shared if shared[name] in held]
+
+def _first_split(shared: Mapping[str, str], data: Mapping[str, Any], has_valid: bool) -> dict[str, list[str]]:
+    if has_valid:
+        return {"train": [*shared]}
+    if data["valid_speakers"]:
+        valid = _spoken_by(data["valid_speakers"], {name: _speaker(target) for name, target in shared.items()})
+    else:
+        targets = held_out(sorted({*shared.values()}), data["valid_fraction"], 0)
+        valid = [name for name, target in shared.items() if target in targets]
+    held = {*valid}
+    return {"train": [name for name in shared if name not in held], "valid": valid}
+
+
+def split_names(
+    shared: Mapping[str, str], origins: list[Origin], data: Mapping[str, Any], **given: Any
+) -> tuple[dict[str, list[str]], str]:
+    """The names in each set that is not `given`, and how they were chosen. `shared` has the target of each name."""
+    if data["split_version"] == 1:
+        return _first_split(shared, data, "valid" in given), "The data is split by data.split_version=1."
+    names = {}
+    if data["valid_speakers"] and "valid" not in given:
+        speakers = {}
+        for origin in origins:
+            parts = itertools.dropwhile(split_named, shared[origin.name].split("/")[:-1])
+            in_path = _speaker("/".join([*parts, PurePosixPath(shared[origin.name]).name]))
+            speakers[origin.name] = origin.column("speaker") or in_path
+        names["valid"] = _spoken_by(data["valid_speakers"], speakers)
+        held = {*names["valid"]}
+        given["valid"] = [origin for origin in origins if origin.name in held]
+    option = "data.valid_noisy and data.valid_clean"
+    sets = split(origins, data["valid_fraction"], speakers=data["group"], **given, option=option)
+    return names | {role: [origins[at].name for at in indexes] for role, indexes in sets.indexes.items()}, str(sets)
+
+# %% ../../../nbs/recipes/denoise/data.ipynb #977f5ea4
+_Sets = tuple[dict[str, Any], str]
+
+
+def _first_500_mb(pairs: Any) -> Any:
+    """As much of a set from compressed shards as the first version held."""
+    sizes = itertools.accumulate(sum(file.size for file in pairs.paths(index)) for index in range(len(pairs)))
+    return pairs.subset(range(min(sum(size <= 500e6 for size in sizes) + 1, len(pairs))))
 
 
 def _from_shards(
-    roles: Mapping[str, list[Any]], data: Mapping[str, Any], own_valid: PairedAudio | None, **reading: Any
-) -> dict[str, Any]:
+    roles: Mapping[str, list[Any]], data: Mapping[str, Any], given: dict[str, Any], **reading: Any
+) -> _Sets:
     pairs = {role: ShardedPairs(paths, data["fields"], **reading) for role, paths in roles.items()}
-    held = {role: pairs[role].whole(pairs[role].names) for role in pairs.keys() - {"train"}}
-    names, valid = pairs["train"].names, own_valid or (None if data["valid_speakers"] else held.get("valid"))
-    if valid is None:
-        names, for_validation = _split_pairs(pairs["train"].shared, data)
-        valid = pairs["train"].whole(for_validation)
-    return {"train": pairs["train"].crops(names, data["seconds"]), "valid": valid, "test": held.get("test")}
+    train = pairs.pop("train")
+    if "valid" in pairs and (given or data["valid_speakers"]):
+        del pairs["valid"]
+    names, how_split = split_names(train.shared, train.origins(), data, **given, **pairs)
+    chosen = {role: (train, own) for role, own in names.items()} | {
+        role: (own, own.names) for role, own in pairs.items()
+    }
+    sets = {"train": train.crops(chosen.pop("train")[1], data["seconds"])} | given
+    for role, (source, own) in chosen.items():
+        sets[role] = source.whole(own)
+        if data["split_version"] == 1 and source.is_compressed:
+            sets[role] = _first_500_mb(sets[role])
+    return sets, how_split
 
 
-def denoise_datasets(data: Mapping[str, Any]) -> dict[str, Any]:
-    """The "train", "valid" and "test" datasets for the `data.*` options, given without that prefix."""
-    given = [key for key in ("path", "noisy", "clean", "noise") if data[key]]
-    if given not in ([], ["path"], ["noisy", "clean"], ["clean", "noise"]):
+def _pair_folders(data: Mapping[str, Any]) -> dict[str, tuple[Path, Path]]:
+    """The noisy folder and the clean folder of each set. There are none if `data.path` is about shards."""
+    if not data["path"]:
+        return {"train": (data["noisy"], data["clean"])}
+    folders: dict[str, tuple[Path, Path]] = {}
+    for folder in sorted(Path(data["path"]).glob("*/")) if data["split_version"] != 1 else ():
+        beside = folder.with_name(folder.name.replace("noisy", "clean"))
+        pair = (folder / "noisy", folder / "clean") if beside == folder else (folder, beside)
+        if (role := split_named(folder.name)) in ("train", "valid", "test") and all(map(Path.is_dir, pair)):
+            folders.setdefault(role, pair)
+    try:
+        layout = find_pair_folders(data["path"])
+    except TrainlabError:
+        if "train" in folders:
+            return folders
+        if not shards_by_role(data["path"], data["split_version"]):
+            raise
+        return {}
+    return folders | {"train": layout.train} | ({"test": layout.test} if layout.test else {})
+
+
+def _from_folders(
+    folders: dict[str, tuple[Path, Path]], data: Mapping[str, Any], given: dict[str, Any], **reading: Any
+) -> _Sets:
+    train = PairedAudio(*folders.pop("train"), seconds=data["seconds"], pair_by=data["pair_by"], **reading)
+    if given or data["valid_speakers"]:
+        folders.pop("valid", None)
+    given = given | {role: PairedAudio(*pair, pair_by=data["pair_by"], **reading) for role, pair in folders.items()}
+    origins, valid = train.origins(), given.get("valid")
+    same = {"valid": origins} if valid and (valid.noisy, valid.clean) == (train.noisy, train.clean) else {}
+    names, how_split = split_names({name: train.shared[name] for name in train.names}, origins, data, **given | same)
+    sets = {role: train if role == "train" else train.whole() for role in names}
+    for role, dataset in sets.items():
+        dataset.names = names[role]
+    return given | sets, how_split
+
+
+def _noise_for(folder: Path, data: Mapping[str, Any], is_shared: bool) -> dict[str, dict[str, Any]]:
+    """The noise of each set. One with no folder of its own hears the end of each training file, if that `is_shared`."""
+    named: dict[str, list[str]] = {}
+    for name in find_audio(folder):
+        roles = map(split_named, name.split("/")[:-1]) if data["split_version"] != 1 else ()
+        named.setdefault(next((role for role in roles if role in ("valid", "test")), "train"), []).append(name)
+    if "train" not in named:
+        named["train"] = named.pop("valid" if "valid" in named else "test")
+    edge = _NOISE_FOR_TRAINING if is_shared and "valid" not in named else 1.0
+    train = {"noise_names": named["train"], "noise_span": (0, edge)}
+    valid = {"noise_names": named["valid"]} if "valid" in named else train | {"noise_span": (edge, 1)}
+    return {"train": train, "valid": valid, "test": {"noise_names": named["test"]} if "test" in named else valid}
+
+
+def _from_mixing(data: Mapping[str, Any], given: dict[str, Any], **reading: Any) -> _Sets:
+    clean, noise = Path(data["clean"] or data_samples() / "speech"), Path(data["noise"] or data_samples() / "noise")
+    if not (data["clean"] or data["valid_speakers"]):
+        data = {**data, "valid_speakers": [_SAMPLE_SPEAKER]}
+    origins = [Origin(name, [clean / name]) for name in find_audio(clean)]
+    names, how_split = split_names({origin.name: origin.name for origin in origins}, origins, data, **given)
+    if data["more_voices"] and not data["clean"]:
+        clean, names = data_samples(), {role: [f"speech/{name}" for name in own] for role, own in names.items()}
+        voices = [f"voices/{name}" for name in find_audio(clean / "voices")]
+        names["train"], how_split = names["train"] + voices, f"{how_split} Training also has {len(voices)} of voices/."
+    mixed = functools.partial(MixedAudio, clean, noise, cache_mb=512, **reading)  # room for all the sample voices
+    noises = _noise_for(noise, data, len(names) > 1)
+    train = mixed(
+        names=names.pop("train"),
+        **noises["train"],
+        seconds=data["seconds"],
+        snr_db=data["snr_db"],
+        augment=data["augment"] and Augmentation(room_db=data["room_db"]),
+        keep_noise=data["keep_noise"],
+    )
+    fixed: dict[str, Any] = {"seconds": None, "snr_db": data["valid_snr_db"], "seed": 0}
+    return {"train": train, **given} | {
+        role: mixed(names=names[role], **noises[role], **fixed) for role in names
+    }, how_split
+
+
+def denoise_datasets(data: Mapping[str, Any]) -> _Sets:
+    """The "train", "valid" and "test" sets for the `data.*` options without that prefix, and how they were chosen."""
+    sources = [key for key in ("path", "noisy", "clean", "noise") if data[key]]
+    if sources not in ([], ["path"], ["noisy", "clean"], ["clean", "noise"]):
         raise TrainlabError(
-            f"{' with '.join(f'data.{key}' for key in given)} is not enough or too much. Give data.noisy with "
+            f"{' with '.join(f'data.{key}' for key in sources)} is not enough or too much. Give data.noisy with "
             "data.clean, data.clean with data.noise, or data.path for shards or a folder that holds noisy/ and clean/."
         )
     if bool(data["valid_noisy"]) != bool(data["valid_clean"]):
         raise TrainlabError("data.valid_noisy and data.valid_clean go together. Give both or neither.")
-    shared = {"sample_rate": data["sample_rate"], "normalize": data["normalize"]}
-    paired: Callable[..., PairedAudio] = functools.partial(PairedAudio, pair_by=data["pair_by"], **shared)
-    own_valid = paired(data["valid_noisy"], data["valid_clean"]) if data["valid_noisy"] else None
-
-    if given in (["path"], ["noisy", "clean"]):
-        try:
-            layout = find_pair_folders(data["path"]) if data["path"] else None
-        except TrainlabError:
-            if not (roles := shards_by_role(data["path"])):
-                raise
-            layout = None
-        if data["path"] and not layout:
-            return _from_shards(roles, data, own_valid, **shared)
-        train = paired(*(layout.train if layout else (data["noisy"], data["clean"])), seconds=data["seconds"])
-        valid = own_valid or train.whole()
-        if not own_valid:
-            train.names, valid.names = _split_pairs({name: train.shared[name] for name in train.names}, data)
-        test = paired(*layout.test) if layout and layout.test else None
-        return {"train": train, "valid": valid, "test": test}
-
-    clean, noise = (data["clean"], data["noise"]) if given else (data_samples() / "speech", data_samples() / "noise")
-    names, speakers = find_audio(clean), data["valid_speakers"] or ([] if given else [_SAMPLE_SPEAKER])
-    for_training, for_validation = (names, []) if own_valid else split_names(names, speakers, data["valid_fraction"])
-    if data["more_voices"] and not given:
-        clean, voices = data_samples(), [f"voices/{name}" for name in find_audio(data_samples() / "voices")]
-        for_training = [*(f"speech/{name}" for name in for_training), *voices]
-        for_validation = [f"speech/{name}" for name in for_validation]
-    mixed = functools.partial(MixedAudio, clean, noise, cache_mb=512, **shared)  # room for all the sample voices
-    edge = 1.0 if own_valid else _NOISE_FOR_TRAINING
-    return {
-        "train": mixed(
-            names=for_training,
-            noise_span=(0, edge),
-            seconds=data["seconds"],
-            snr_db=data["snr_db"],
-            augment=data["augment"] and Augmentation(room_db=data["room_db"]),
-            keep_noise=data["keep_noise"],
-        ),
-        "valid": own_valid
-        or mixed(names=for_validation, noise_span=(edge, 1), seconds=None, snr_db=data["valid_snr_db"], seed=0),
-        "test": None,
-    }
+    reading, given = {"sample_rate": data["sample_rate"], "normalize": data["normalize"]}, {}
+    if data["valid_noisy"]:
+        given["valid"] = PairedAudio(data["valid_noisy"], data["valid_clean"], pair_by=data["pair_by"], **reading)
+    if not (data["path"] or data["noisy"]):
+        sets, how_split = _from_mixing(data, given, **reading)
+    elif folders := _pair_folders(data):
+        sets, how_split = _from_folders(folders, data, given, **reading)
+    else:
+        sets, how_split = _from_shards(shards_by_role(data["path"], data["split_version"]), data, given, **reading)
+    return {role: sets.get(role) for role in ("train", "valid", "test")}, how_split

@@ -25,6 +25,7 @@ from torch import nn
 from trainlab import (
     Plugin,
     Recipe,
+    RecordSplit,
     Run,
     ScoreTraining,
     Trainer,
@@ -41,6 +42,7 @@ from .data import DATA_OPTIONS, denoise_datasets
 from .demucs import Demucs
 from .denoiser import Denoiser
 from .losses import WeightedLoss
+from .pieces import in_pieces
 from .spectral import SpectralDenoiser
 from ...utils import format_names
 
@@ -167,7 +169,7 @@ def _metrics(names: Sequence[str], rate: int) -> list[Any]:
 
 
 def _beginnings(samples: int, pairs: list[Any]) -> Any:
-    """Collate no more of each clip than PESQ can score. An hour, whole, would take 5 GB to validate."""
+    """Collate no more of each clip than PESQ can score, as runs with the first version of the split did."""
     return collate([[side[:samples] for side in pair] for pair in pairs])
 
 
@@ -194,6 +196,7 @@ class Denoise(Recipe):
         *Recipe.paths,
         *(f"data.{key}" for key in ("path", "noisy", "clean", "noise", "valid_noisy", "valid_clean", "preview")),
     )
+    added = {"data.split_version": 1}
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         model = chosen("model", given.get("model.name", "spectral"), _MODELS)
@@ -208,7 +211,13 @@ class Denoise(Recipe):
 
     def trainer(self, options: Mapping[str, Any]) -> Trainer:
         data, model = group(options, "data"), _model(options)
-        rate, datasets = data["sample_rate"], denoise_datasets(data)
+        rate, (datasets, how_split), collate_fn = data["sample_rate"], denoise_datasets(data), None
+        if data["split_version"] == 1:
+            collate_fn = functools.partial(_beginnings, math.ceil(max(PESQ_MAX_SECONDS, data["seconds"]) * rate))
+        else:
+            datasets |= {
+                role: in_pieces(datasets[role], PESQ_MAX_SECONDS) for role in ("valid", "test") if datasets[role]
+            }
         metrics = _metrics(options["metrics"], rate)
         plugins: list[Plugin] = [OwnPreviews(Path(data["preview"]), rate, data["normalize"])] if data["preview"] else []
         if options["score_training_every"]:
@@ -220,11 +229,11 @@ class Denoise(Recipe):
             **datasets,
             **trainer_arguments(model, options, *ranking),
             valid_batch_size=1,  # whole clips
-            collate_fn=functools.partial(_beginnings, math.ceil(max(PESQ_MAX_SECONDS, data["seconds"]) * rate)),
+            collate_fn=collate_fn,
             metrics=metrics,
             baseline=nn.Identity(),
             sample_rate=rate,
-            plugins=plugins,
+            plugins=[*plugins, RecordSplit(how_split)],
         )
 
     def model_of(self, run: Run) -> nn.Module:

@@ -19,7 +19,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from ... import Media, Shards, TrainlabError, TrainlabWarning, data_samples, mesh_media, write_shards
+from ... import Media, Shards, TrainlabError, TrainlabWarning, data_samples, mesh_media, split, write_shards
+from ...data import Origin
 from ...options import Maybe
 from .cache import cached, content_key, read_entry
 from .files import MESH_SUFFIXES, Meshes, metres_in, read_folder, read_npz
@@ -110,6 +111,7 @@ DATA_OPTIONS = {
     "data.detail": True,
     "data.valid_fraction": 0.2,
     "data.stretches": 4,
+    "data.split_version": 2,
     "data.cache": Maybe(str),
 }
 FREQUENCIES = 512
@@ -128,22 +130,38 @@ def _read_meshes(path: Path, unit: str | None, cache: str | None) -> Meshes:
     return read_npz(path, unit)
 
 
-def _write(meshes: Meshes, space: Space, held: np.ndarray, entry: Path) -> None:
+def _roles(meshes: Meshes, options: Mapping[str, Any]) -> tuple[np.ndarray, str]:
+    """Each mesh's set, which is "" if it is in none, and how they were chosen."""
+
+    def stretches(count: int) -> np.ndarray:
+        return np.where(held_out_stretches(count, options["valid_fraction"], options["stretches"]), "valid", "train")
+
+    if options["split_version"] == 1:
+        return stretches(len(meshes.names)), "The data is split by data.split_version=1."
+    origins = [Origin(name, [vertices]) for name, vertices in zip(meshes.names, meshes.vertices, strict=True)]
+    parts, roles = split(origins, in_order=stretches, option="a folder called valid"), np.full(len(origins), "", "U5")
+    for role, indexes in parts.indexes.items():
+        roles[indexes] = role
+    return roles, str(parts)
+
+
+_SHARDS = {"train": "train.tar", "valid": "test.tar", "test": "unseen.tar"}  # The first two are a prepared dataset's.
+
+
+def _write(meshes: Meshes, space: Space, roles: np.ndarray, entry: Path) -> None:
     def sample(at: int) -> dict[str, Any]:
         vertices = torch.from_numpy(meshes[at])
         fields = {"infos.json": {"name": meshes.names[at]}, "coeffs.pth": space.project(vertices).contiguous()}
-        return {"__key__": f"{at:06d}", **fields} | ({"vertices.pth": vertices} if held[at] else {})
+        return {"__key__": f"{at:06d}", **fields} | ({"vertices.pth": vertices} if roles[at] != "train" else {})
 
-    for name, chosen in {"train.tar": ~held, "test.tar": held}.items():
-        write_shards(map(sample, np.flatnonzero(chosen).tolist()), entry / name)
+    for role, name in _SHARDS.items():
+        if role in roles:
+            write_shards(map(sample, np.flatnonzero(roles == role).tolist()), entry / name)
 
 
-def _open_shards(folder: Path, cache: str | None) -> tuple[Shards, Shards]:
-    index = Path(cache, "indexes") if cache else True
-    return (
-        Shards([folder / "train.tar"], ["coeffs.pth"], cache=index),
-        Shards([folder / "test.tar"], ["coeffs.pth", "vertices.pth"], cache=index),
-    )
+def _open_shards(folder: Path, role: str, cache: str | None) -> Shards:
+    fields = ["coeffs.pth"] if role == "train" else ["coeffs.pth", "vertices.pth"]
+    return Shards([folder / _SHARDS[role]], fields, cache=Path(cache, "indexes") if cache else True)
 
 
 def _usual_rows(shards: Shards, field: int) -> int:
@@ -171,6 +189,8 @@ class MeshData:
     def __init__(self, options: Mapping[str, Any], exclude: Collection[str] = ()) -> None:
         self.path, self._cache = Path(options["path"] or data_samples() / "mesh"), options["cache"]
         self._meshes: Meshes | None = None
+        self.test: Coefficients | None = None
+        self.how_split = "The dataset comes split: training is on train.tar, and validation on test.tar."
         if is_prepared(self.path):
             self._open_prepared(options["frequencies"], metres_in(options["unit"]))
         else:
@@ -185,7 +205,9 @@ class MeshData:
             advice = "Is the unit or the order of the vertices wrong? exclude= leaves meshes out."
             warnings.warn(f"{message} {advice}", TrainlabWarning, stacklevel=2)
         if self._meshes and options["detail"]:
-            self.train.space = self.valid.space = self.space.with_detail_of(self._components(1, True)["mean"])
+            space = self.space.with_detail_of(self._components(1, True)["mean"])
+            for dataset in filter(None, (self.train, self.valid, self.test)):
+                dataset.space = space
 
     @property
     def space(self) -> Space:
@@ -193,19 +215,23 @@ class MeshData:
         return self.train.space
 
     def _prepare(self, meshes: Meshes, options: Mapping[str, Any]) -> None:
-        held = held_out_stretches(len(meshes.names), options["valid_fraction"], options["stretches"])
+        self._roles, self.how_split = _roles(meshes, options)
         count = meshes.vertices.shape[1]
         frequencies = min(FREQUENCIES, count) if options["frequencies"] is None else options["frequencies"]
         space = Space(cached_eigenvectors(count, meshes.faces, frequencies, self._cache), meshes.faces)
-        self._key = content_key(meshes.names, meshes.vertices, meshes.metres, space.basis, held)
-        self.folder = cached(self._cache, f"shards-{self._key}", lambda entry: _write(meshes, space, held, entry))
-        (train, valid), names = _open_shards(self.folder, self._cache), np.array(meshes.names)
-        self.train = Coefficients(train, space, names=names[~held].tolist())
-        self.valid = Coefficients(valid, space, names=names[held].tolist())
-        self._meshes, self._frames = meshes, np.flatnonzero(~held)
+        roles, names = self._roles, np.array(meshes.names)
+        self._key = content_key(meshes.names, meshes.vertices, meshes.metres, space.basis, roles.tolist())
+        self.folder = cached(self._cache, f"shards-{self._key}", lambda entry: _write(meshes, space, roles, entry))
+        sets = {
+            role: Coefficients(_open_shards(self.folder, role, self._cache), space, names=names[roles == role].tolist())
+            for role in _SHARDS
+            if role in roles
+        }
+        self.train, self.valid, self.test = sets["train"], sets["valid"], sets.get("test")
+        self._meshes, self._frames = meshes, np.flatnonzero(roles == "train")
 
     def _open_prepared(self, frequencies: int | None, metres: float) -> None:
-        train, valid = _open_shards(self.path, self._cache)
+        train, valid = (_open_shards(self.path, role, self._cache) for role in ("train", "valid"))
         basis, faces = read_geometry(self.path, _usual_rows(valid, 1))
         most = min(basis.shape[1], _usual_rows(train, 0), _usual_rows(valid, 0))
         if not 1 <= (frequencies := min(FREQUENCIES, most) if frequencies is None else frequencies) <= most:
@@ -231,8 +257,9 @@ class MeshData:
     def _odd_meshes(self) -> list[tuple[str, str, str]]:
         """The set, the name and the reason of each mesh that is unlike the rest."""
         if meshes := self._meshes:
-            found, held = misshapen(meshes.names, measure_vertices(meshes.vertices, meshes.faces)), {*self.valid.names}
-            return [("valid" if name in held else "train", name, reason) for name, reason in found.items()]
+            found = misshapen(meshes.names, measure_vertices(meshes.vertices, meshes.faces))
+            roles = dict(zip(meshes.names, self._roles.tolist(), strict=True))
+            return [(roles[name], name, reason) for name, reason in found.items() if roles[name]]
 
         def fill(entry: Path) -> None:
             np.savez(entry / "edges.npz", rows=self._measured(self.train))

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from ... import Exported, Plugin, Recipe, Run, Trainer, TrainlabError, TrainState, read_exclusions
+from ... import Exported, Plugin, Recipe, RecordSplit, Run, Trainer, TrainlabError, TrainState, read_exclusions
 from ...metrics import VertexError
 from ...options import COMMON_OPTIONS, Maybe, flat, group, options_of, resolve, trainer_arguments
 from .blends import Blend, part_filters
@@ -143,6 +143,7 @@ class Mesh(Recipe):
     name = "mesh"
     presets = {"paper": _PAPER}
     paths = (*Recipe.paths, "data.path", "data.cache")
+    added = {"data.split_version": 1}
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return _defaults(given)
@@ -173,6 +174,7 @@ class Mesh(Recipe):
             **trainer_arguments(model, options, "valid/error_mm", "min"),
             train=data.train,
             valid=data.valid,
+            test=data.test,
             train_step=steps.train,
             valid_step=steps.valid,
             valid_batch_size=options["valid_batch_size"],
@@ -180,6 +182,7 @@ class Mesh(Recipe):
             baseline=data.baseline(latent, found),
             plugins=[
                 _SaveSpace(data),
+                RecordSplit(data.how_split),
                 MeshPreviews(data.train, data.valid, options["previews"], options["interpolate"]),
             ],
         )
@@ -213,6 +216,8 @@ class Mesh(Recipe):
             f"PCA with {latent} components": summary["baseline"].get("valid/error_mm", np.nan),
             "The cut to K alone": floor,
         }
+        if trainer.config.test:
+            rows["The model on the test set"] = trainer.test(checkpoint="best")["test/error_mm"]
         lines = ["Mean vertex error on the held-out meshes:", *(f"  {key:<26}{mm:9.2f} mm" for key, mm in rows.items())]
         lines += ["Much of the error is the cut's. A higher data.frequencies lowers it."] * bool(floor > error / 2)
         return "\n".join([*lines, f"To save reconstructions: trainlab predict {run.path} MESHES --out reconstructed"])

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ... import TrainlabError
+from ... import Loss, TrainlabError
 from ...utils import ctc_losses, to_device
 
 # %% ../../../nbs/recipes/ocr/charset.ipynb #9fc49c10
@@ -57,6 +57,11 @@ class Charset:
         """Each sample's CTC loss per character, or its cross-entropy in whole-word mode."""
         lengths = torch.tensor([1 if self.whole_word else len(label) for label in labels], dtype=output.dtype)
         return self._surprise(output, labels) / to_device(lengths, output.device)
+
+    def held_out_loss(self, output: Tensor, labels: Sequence[str]) -> Loss:
+        """The same, with no weight for a label that has too few frames to be spelled in, whose loss is infinite."""
+        fits = to_device(torch.tensor([self.frames_for(label) <= output.shape[1] for label in labels]), output.device)
+        return Loss(self.loss(output, labels).where(fits, 0), fits.float())
 
     def label_probability(self, output: Tensor, labels: Sequence[str]) -> Tensor:
         """The probability that each sample's output gives to its whole label."""

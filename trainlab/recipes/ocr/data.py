@@ -12,7 +12,7 @@ import io
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,8 @@ from torch.nn import functional
 from torch.utils.data import Dataset
 from tqdm import tqdm
 
-from ... import Media, TrainlabError, TrainlabWarning
+from ... import Media, TrainlabError, TrainlabWarning, split
+from ...data import Origin
 from ...options import Maybe
 from .charset import Charset
 from .images import ImageFormat
@@ -59,6 +60,7 @@ class Line:
     width: int
     pixels: np.ndarray | None
     file: Path | None = None
+    columns: Mapping[str, str] = field(default_factory=dict)
 
 
 def line_media(image: Tensor, caption: str, **about: Any) -> Media:
@@ -116,6 +118,8 @@ DATA_OPTIONS = {
     "data.path": Maybe(str),
     "data.valid_path": Maybe(str),
     "data.valid_fraction": 0.1,
+    "data.split_version": 2,
+    "data.group": Maybe(str),
     "data.height": 32,
     "data.width": Maybe(int),
     "data.color": False,
@@ -143,6 +147,7 @@ class TextData:
         labels = [line.label for line in (*self._lines, *(self._valid or ()))]
         self._need(len(self._lines), 1, "train on")
         self.charset = Charset.of(labels, whole_word)
+        self.how_split = "The data is split by data.split_version=1."
 
     def _draw(self, count: int) -> list[Line]:
         drawn = [(self.image_format.pixels(image), label) for image, label in map(synthetic_line, range(count))]
@@ -160,9 +165,8 @@ class TextData:
                 self.left_out["unreadable"].append(str(error).rstrip("."))
                 continue
             self._kept += pixels.nbytes
-            lines.append(
-                Line(prefix + name, label, pixels.shape[2], pixels if self._kept < _KEPT_BYTES else None, file)
-            )
+            kept = pixels if self._kept < _KEPT_BYTES else None
+            lines.append(Line(prefix + name, label, pixels.shape[2], kept, file, labels.columns.get(name, {})))
         return lines
 
     def notes(self, limit: int = 10) -> list[str]:
@@ -182,7 +186,8 @@ class TextData:
                 self.left_out[reason].append(f"{line.name} (needs {needed} frames, has {frames(line.width)})")
         return kept
 
-    def _held_out(self, lines: list[Line]) -> list[Line]:
+    def _first_held_out(self, lines: list[Line]) -> list[Line]:
+        """What trainlab 0.1 held out, which its runs resume with."""
         remaining, held = Counter(line.label for line in lines), list[Line]()
         wanted = min(max(round(len(lines) * self._data["valid_fraction"]), 1), len(lines) - 1)
         for line in sorted(lines, key=lambda line: hashlib.sha1(line.name.encode(errors="replace")).digest()):
@@ -193,17 +198,38 @@ class TextData:
             raise TrainlabError("Whole-word mode needs several images of a label, and each label here has one.")
         return held
 
+    def _origins(self, lines: list[Line]) -> list[Origin]:
+        # Lines of text count as one class, so that exactly the fraction that was asked for is held out.
+        return [
+            Origin(line.name, [line.file or line.pixels], line.columns, labels=(line.label * self.charset.whole_word,))
+            for line in lines
+        ]
+
+    def _split(self, frames: Callable[[int], int]) -> dict[str, list[Line]]:
+        data, lines = self._data, self._lines
+        if data["split_version"] == 1:
+            lines = self._fitting(lines, frames)
+            valid = self._first_held_out(lines) if self._valid is None else self._fitting(self._valid, frames)
+            held = set(map(id, valid))
+            return {"train": [line for line in lines if id(line) not in held], "valid": valid}
+        origins, given = self._origins(lines), None
+        if self._valid is None:
+            self._need(len(lines), 2, "train on")
+            if self.charset.whole_word and len(self.charset) == len(lines):
+                raise TrainlabError("Whole-word mode needs several images of a label, and each label here has one.")
+        else:
+            given = origins if data["valid_path"] == data["path"] else self._origins(self._valid)
+        parts = split(origins, data["valid_fraction"], speakers=data["group"], valid=given, option="data.valid_path")
+        sets, self.how_split = {role: [lines[at] for at in rows] for role, rows in parts.indexes.items()}, str(parts)
+        return {"valid": self._valid or []} | sets | {"train": self._fitting(sets["train"], frames)}
+
     def datasets(self, frames: Callable[[int], int]) -> dict[str, TextLines]:
-        """The "train" and "valid" sets for a model that gives `frames(width)` frames. Warns of what is left out."""
-        frames = functools.cache(frames)
-        train = self._fitting(self._lines, frames)
-        self._need(len(train), 2 if self._valid is None else 1, "train on")
-        valid = self._held_out(train) if self._valid is None else self._fitting(self._valid, frames)
-        self._need(len(valid), 1, "validate on")
+        """The sets for a model that gives `frames(width)` frames. Warns of what is left out."""
+        sets = self._split(functools.cache(frames))
+        self._need(len(train := sets.pop("train")), 1, "train on")
+        self._need(len(sets["valid"]), 1, "validate on")
         for note in self.notes():
             warnings.warn(note, TrainlabWarning, stacklevel=2)
-        held = set(map(id, valid))
-        return {
-            "train": TextLines([one for one in train if id(one) not in held], self.image_format, self._data["augment"]),
-            "valid": TextLines(sorted(valid, key=lambda line: line.width), self.image_format),  # like widths batch well
-        }
+        by_width = {role: sorted(lines, key=lambda line: line.width) for role, lines in sets.items()}  # to batch well
+        held = {role: TextLines(lines, self.image_format) for role, lines in by_width.items()}
+        return {"train": TextLines(train, self.image_format, self._data["augment"]), **held}

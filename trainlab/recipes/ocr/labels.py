@@ -99,6 +99,7 @@ class Labels:
     source: str
     found: dict[str, str] = field(default_factory=dict)
     left_out: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    columns: dict[str, dict[str, str]] = field(default_factory=dict)  # Each image's row, if the table has a header.
 
 
 def _home(cell: str, name: str) -> str:
@@ -139,6 +140,7 @@ def _from_table(file: Path, encoding: str, images: _Images) -> Labels:
             raise TrainlabError(f"{file}, line {line}: the label {label[:80]!r} holds a control character. Remove it.")
         if (name := images.find(path)) and _home(path, name) in ("", own_home):
             given[name].add(label)
+            labels.columns[name] = dict(zip(header, cells, strict=False))
         else:
             labels.left_out[f"missing, though {file.name} lists them"].append(f"{path.strip()[:200]} (line {line})")
     for name in sorted({*given, *images.names}):
@@ -261,6 +263,7 @@ def _within(labels: Labels, folder: Path) -> Labels:
         return f"/{folder.name}/" in f"/{name}" or "/" not in name
 
     own = Labels(labels.folder, labels.source, {name: text for name, text in labels.found.items() if belongs(name)})
+    own.columns = labels.columns
     own.left_out |= {why: kept for why, names in labels.left_out.items() if (kept := [*filter(belongs, names)])}
     return own
 

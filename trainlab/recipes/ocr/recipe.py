@@ -6,6 +6,7 @@
 __all__ = ['load_reader', 'OCR']
 
 # %% ../../../nbs/recipes/ocr/recipe.ipynb #48fc06ab
+import functools
 import json
 import os
 import warnings
@@ -17,7 +18,19 @@ import numpy as np
 import torch
 from torch import nn
 
-from ... import Export, Exported, Plugin, Recipe, Run, Trainer, TrainlabError, TrainlabWarning, TrainState
+from trainlab import (
+    Export,
+    Exported,
+    Plugin,
+    Recipe,
+    RecordSplit,
+    Result,
+    Run,
+    Trainer,
+    TrainlabError,
+    TrainlabWarning,
+    TrainState,
+)
 from ...metrics import CER, TextAccuracy
 from ...options import COMMON_OPTIONS, Maybe, flat, group, options_of, trainer_arguments
 from .charset import Charset
@@ -129,6 +142,11 @@ def _model(options: Mapping[str, Any], charset: Charset) -> TextReader:
     return TextReader(len(charset), image_format.channels, image_format.height, **group(options, "model"))
 
 
+def _held_out_step(charset: Charset, model: nn.Module, batch: Mapping[str, Any]) -> Result:
+    output = model(batch["images"], batch["widths"])
+    return Result(charset.held_out_loss(output, batch["target"]), output, batch["target"])
+
+
 class OCR(Recipe):
     """Reading short lines of text in images."""
 
@@ -139,6 +157,7 @@ class OCR(Recipe):
         "words": {"model.whole_word": True},
     }
     paths = (*Recipe.paths, "data.path", "data.valid_path")
+    added = {"data.split_version": 1}
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         model = {key: value for key, value in options_of(TextReader, "model.").items() if key not in _FROM_DATA}
@@ -154,7 +173,10 @@ class OCR(Recipe):
         data = TextData(group(options, "data"), options["model.whole_word"])
         model, charset = _model(options, data.charset), data.charset
         datasets = data.datasets(model.frames)
-        plugins: list[Plugin] = [_CharsetAndPreviews(data, datasets["valid"], options["previews"])]
+        plugins: list[Plugin] = [
+            _CharsetAndPreviews(data, datasets["valid"], options["previews"]),
+            RecordSplit(data.how_split),
+        ]
         if not options["data.path"]:
             message = (
                 "There is no data.path, so this trains on synthetic lines. Their scores say nothing of real images."
@@ -173,9 +195,11 @@ class OCR(Recipe):
             charset.loss,
             train=datasets["train"],
             valid=datasets["valid"],
+            test=datasets.get("test"),
             **trainer_arguments(model, options, "valid/label_probability", "max"),
             collate_fn=TextLines.collate,
             lengths=widths if max(widths) > 2 * min(widths) else None,
+            valid_step=functools.partial(_held_out_step, charset),
             valid_batch_size=64,
             metrics=[TextAccuracy(charset.decode), CER(charset.decode), charset.label_probability],
             plugins=plugins,
@@ -191,9 +215,14 @@ class OCR(Recipe):
         summary = run.summary()
         kind = "held-out images" if run.options["config"]["data"]["path"] else "held-out synthetic lines"
         accuracy, cer = (summary["best"].get(f"valid/{name}", np.nan) for name in ("accuracy", "cer"))
+        tested = (
+            f" It reads {trainer.test(checkpoint='best')['test/accuracy']:.1%} of the test set."
+            if trainer.config.test
+            else ""
+        )
         return (
             f"At step {summary['best_step']} it reads {accuracy:.1%} of the {kind} exactly, with a character error "
-            f"rate of {cer:.2%}. Training took {summary['seconds']:.0f} s.\n"
+            f"rate of {cer:.2%}.{tested} Training took {summary['seconds']:.0f} s.\n"
             f"To read others: trainlab predict {run.path} IMAGE..."
         )
 

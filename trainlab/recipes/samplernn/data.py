@@ -6,6 +6,7 @@
 __all__ = ['peak_of', 'Sequences', 'split_sequences', 'Bigram']
 
 # %% ../../../nbs/recipes/samplernn/data.ipynb #7210f1fe
+import functools
 import math
 import os
 import warnings
@@ -18,8 +19,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from ... import TrainlabError, TrainlabWarning
+from ... import TrainlabError, TrainlabWarning, split
 from ...audio import AudioError, audio_info, find_audio, read_blocks
+from ...data import Origin
 from .model import Quantiser
 from ...utils import format_names
 
@@ -118,8 +120,9 @@ def split_sequences(
     valid_fraction: float = 0.1,
     test_fraction: float = 0.1,
     normalize: bool = False,
-) -> dict[str, Sequences]:
-    """The "train", "valid" and "test" sequences of a file or folder. `normalize` makes each file's peak 1."""
+    split_version: int = 2,
+) -> tuple[dict[str, Sequences], str]:
+    """The sequences of each set, and how they were chosen. `normalize` makes each file's peak 1."""
     if not (sample_rate >= 1 and _SHORTEST_SEQUENCE <= seconds * sample_rate < math.inf):
         raise TrainlabError(
             f"data.seconds={seconds} at data.sample_rate={sample_rate} must make {_SHORTEST_SEQUENCE} samples or more."
@@ -135,9 +138,21 @@ def split_sequences(
         )
     spans: dict[str, list[tuple[str, int, int]]] = {}
     every = list(_spans(recordings, min(round(seconds * sample_rate), total // _FEWEST_SEQUENCES)))
-    for span, role in zip(every, _roles(len(every), valid_fraction, test_fraction), strict=True):
-        spans.setdefault(role, []).append(span)
-    return {role: Sequences(recordings, own, sample_rate) for role, own in spans.items()}
+    roles = functools.partial(_roles, valid_fraction=valid_fraction, test_fraction=test_fraction)
+    if split_version == 1:
+        how_split = "The data is split by data.split_version=1."
+        for span, role in zip(every, roles(len(every)), strict=True):
+            spans.setdefault(role, []).append(span)
+    else:
+        origins = [Origin(name, [recordings[name]], span=(start, stop)) for name, start, stop in every]
+        parts = split(origins, in_order=roles, option="a folder called valid")
+        spans = {
+            role: [every[at] for at in parts.indexes[role]]
+            for role in ("train", "valid", "test")
+            if role in parts.indexes
+        }
+        how_split = str(parts)
+    return {role: Sequences(recordings, own, sample_rate) for role, own in spans.items()}, how_split
 
 # %% ../../../nbs/recipes/samplernn/data.ipynb #040479b7
 class Bigram(nn.Module):

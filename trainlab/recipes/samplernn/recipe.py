@@ -15,7 +15,7 @@ from typing import Any
 import pandas as pd
 from torch import nn
 
-from ... import EvalSet, Recipe, Run, Trainer, TrainlabError, TrainlabWarning, data_samples
+from ... import EvalSet, Recipe, RecordSplit, Run, Trainer, TrainlabError, TrainlabWarning, data_samples
 from ...options import COMMON_OPTIONS, Maybe, flat, group, options_of, trainer_arguments
 from .data import Bigram, Sequences, split_sequences
 from .generation import Sampling
@@ -93,6 +93,7 @@ class SampleRNNRecipe(Recipe):
         "paper-2-tier": _PAPER | {"model.frame_sizes": [16], "model.layers": 3},
     }
     paths = (*Recipe.paths, "data.path", "generate.primer")
+    added = {"data.split_version": 1}
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         parts = options_of(SampleRNN, "model.") | options_of(split_sequences, "data.")
@@ -104,7 +105,7 @@ class SampleRNNRecipe(Recipe):
             raise TrainlabError(f"window={options['window']} must be 1 or more samples.")
         window = options["window"] + -options["window"] % model.frame_sizes[0]  # whole frames of the top tier
         data["path"] = data["path"] or data_samples() / "music"
-        sets = split_sequences(**data)
+        sets, how_split = split_sequences(**data)
         return Trainer(
             model,
             **trainer_arguments(model, options, "valid/nll_bits", "min"),
@@ -119,7 +120,7 @@ class SampleRNNRecipe(Recipe):
             baseline=_baseline(sets["train"], model, data["path"]),
             sample_rate=data["sample_rate"],
             previews=0,  # of inputs and outputs; the plugin's are generated
-            plugins=_previews(options),
+            plugins=[*_previews(options), RecordSplit(how_split)],
         )
 
     def model_of(self, run: Run) -> nn.Module:
