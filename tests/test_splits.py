@@ -245,9 +245,8 @@ def test_asr_scores_rows_that_it_cannot_train_on(make, tmp_path):
     trainer = tl.recipe("asr", options | {"data.valid_path": "all.csv", "batch_size": 4}, steps=1, run_dir="run")
     assert trainer.validate()["valid/loss"] == pytest.approx(easy["valid/loss"], rel=1e-4)
     run = trainer.fit()
-    assert len(run.problems()) == 0 and {*run.scores().dropna(subset="valid/wer")["sample"]} == {
-        name for name, _ in rows[1:]
-    }
+    scored = [name for names, _ in trainer.validate().per_sample["valid/wer"] for name in names]
+    assert len(run.problems()) == 0 and {*scored} == {name for name, _ in rows[1:]}
 
 
 def test_ocr_scores_a_label_that_is_too_long_as_misread(tmp_path):

@@ -34,7 +34,7 @@ website:
         - section: When it goes wrong
           contents: [docs/hunting.md, docs/suspects.md, docs/labels.md, docs/audit.md]
         - section: Data and scores
-          contents: [docs/audio.md, docs/manifests.md, docs/shards.md, docs/metrics.md]
+          contents: [docs/audio.md, docs/manifests.md, docs/shards.md, docs/splits.md, docs/metrics.md]
         - section: Recipes
           contents: [docs/cli.md, docs/denoise.md, docs/samplernn.md, docs/ocr.md, docs/mesh.md, docs/asr.md, docs/classify.md, docs/recipes.md, docs/export.md]
         - section: Figures, limits and credits

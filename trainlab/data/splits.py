@@ -205,6 +205,16 @@ def _warned(sentence: str) -> str:
     return sentence
 
 
+def _drawn_despite_copies(samples: list[_Sample], fraction: float, seed: int) -> list[_Sample]:
+    """Whole speakers, when copies tie them all together, if training keeps most of its samples without those copies."""
+    untied = [
+        sample._replace(contents=[]) if sample.speaker and not sample.origin.span else sample for sample in samples
+    ]
+    positions = {sample.position for sample in _drawn(untied, "speaker", fraction, seed)}
+    held = [sample for sample in samples if sample.position in positions]
+    return held if 2 * len(_apart(samples, held)) > len(samples) - len(held) else []
+
+
 def _hold_out(samples: list[_Sample], fraction: float, seed: int, option: str) -> tuple[list[_Sample], str, list[str]]:
     """The samples to hold out, the unit of their groups, and what there is to say about it."""
     if not 0 < fraction < 1:
@@ -213,7 +223,10 @@ def _hold_out(samples: list[_Sample], fraction: float, seed: int, option: str) -
     if len({sample.fold for sample in samples}) < 2 and "fold" in units:
         units.remove("fold")
     for unit in units:
-        if held := _drawn(samples, unit, fraction, seed):
+        held = _drawn(samples, unit, fraction, seed)
+        if not held and unit == "speaker":
+            held = _drawn_despite_copies(samples, fraction, seed)
+        if held:
             notes = [f"Validation was drawn by {unit}, with a fraction of {fraction:g} and the split's seed {seed}."]
             if unit != units[0]:
                 too_few = units[units.index(unit) - 1]
@@ -354,7 +367,8 @@ def split(
     parts = given | {role: _part(data, own) for role, own in indexes.items()}
     purposes = {"train": "train on", "valid": "validate on", "test": "test on"}
     sizes = ", ".join(f"{len(parts[role]):,} to {purpose}" for role, purpose in purposes.items() if role in parts)
-    if unused := len(origins) - len(set[int]().union(*indexes.values())):
+    placed, given_rows = set[int]().union(*indexes.values()), {origin for own in outside.values() for origin in own}
+    if unused := sum(at not in placed and origin not in given_rows for at, origin in enumerate(origins)):
         notes.append(f"Training goes without {unused:,} that are held out, or are tied to a sample that is.")
     description = " ".join([f"The samples are split into {sizes}.", *notes])
     return Split(parts["train"], parts["valid"], parts.get("test"), description, indexes)

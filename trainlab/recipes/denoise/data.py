@@ -16,7 +16,7 @@ from ... import MixedAudio, PairedAudio, TrainlabError, data_samples, split
 from ...audio import find_audio, find_pair_folders
 from ...data import Augmentation, Origin, ShardedPairs, held_out, shards_by_role, split_named
 from ...options import Maybe
-from ...utils import unknown_name
+from ...utils import format_names, unknown_name
 
 # %% ../../../nbs/recipes/denoise/data.ipynb #fe4059be
 DATA_OPTIONS = {
@@ -80,7 +80,7 @@ def split_names(
     """The names in each set that is not `given`, and how they were chosen. `shared` has the target of each name."""
     if data["split_version"] == 1:
         return _first_split(shared, data, "valid" in given), "The data is split by data.split_version=1."
-    names = {}
+    names, whose = {}, ""
     if data["valid_speakers"] and "valid" not in given:
         speakers = {}
         for origin in origins:
@@ -88,11 +88,13 @@ def split_names(
             in_path = _speaker("/".join([*parts, PurePosixPath(shared[origin.name]).name]))
             speakers[origin.name] = origin.column("speaker") or in_path
         names["valid"] = _spoken_by(data["valid_speakers"], speakers)
-        held = {*names["valid"]}
+        held, whose = {*names["valid"]}, f" Validation is the speech of {format_names(data['valid_speakers'])}."
         given["valid"] = [origin for origin in origins if origin.name in held]
     option = "data.valid_noisy and data.valid_clean"
     sets = split(origins, data["valid_fraction"], speakers=data["group"], **given, option=option)
-    return names | {role: [origins[at].name for at in indexes] for role, indexes in sets.indexes.items()}, str(sets)
+    return names | {
+        role: [origins[at].name for at in indexes] for role, indexes in sets.indexes.items()
+    }, f"{sets}{whose}"
 
 # %% ../../../nbs/recipes/denoise/data.ipynb #977f5ea4
 _Sets = tuple[dict[str, Any], str]
