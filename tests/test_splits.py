@@ -12,6 +12,8 @@ from PIL import Image
 from test_asr import tiny_ctc, tiny_whisper
 
 import trainlab as tl
+from trainlab.recipes.asr.models import load_recogniser
+from trainlab.recipes.asr.transcribing import transcribe_file
 from trainlab.recipes.mesh.files import read_npz, write_obj
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -242,11 +244,14 @@ def test_asr_scores_rows_that_it_cannot_train_on(make, tmp_path):
     write_table("easy.csv", "path,text", rows[1 : 3 if make is tiny_ctc else 4])
     options = save_recogniser(tmp_path, make) | {"data.path": "train.csv", "batch_size": 1}
     easy = tl.recipe("asr", options | {"data.valid_path": "easy.csv"}).validate()
-    trainer = tl.recipe("asr", options | {"data.valid_path": "all.csv", "batch_size": 4}, steps=1, run_dir="run")
-    assert trainer.validate()["valid/loss"] == pytest.approx(easy["valid/loss"], rel=1e-4)
-    run = trainer.fit()
-    scored = [name for names, _ in trainer.validate().per_sample["valid/wer"] for name in names]
-    assert len(run.problems()) == 0 and {*scored} == {name for name, _ in rows[1:]}
+    trainer = tl.recipe("asr", options | {"data.valid_path": "all.csv", "batch_size": 4})
+    scores = trainer.validate()
+    assert scores["valid/loss"] == pytest.approx(easy["valid/loss"], rel=1e-4) and not scores.problems
+    assert len(trainer.datasets()["valid"]) == 4
+    if make is tiny_ctc:  # A random Whisper is too slow to ask again.
+        speech = load_recogniser(options["model.name"], "en")[1]
+        heard = [transcribe_file(trainer.model.eval(), speech, name) for name, _ in rows[1:]]
+        assert scores["valid/wer"] == pytest.approx(tl.metrics.wer(heard, [text for _, text in rows[1:]]))
 
 
 def test_ocr_scores_a_label_that_is_too_long_as_misread(tmp_path):

@@ -18,7 +18,7 @@ from typing import Any
 from ..audio.files import find_files
 from ..audio.pairing import pair_folders
 from .fields import MOST_BYTES
-from .origins import Origin
+from .origins import SampleOrigin
 from .shard_origins import GROUP_FIELD
 from .shard_writer import key_for
 from .shards import Shards
@@ -90,7 +90,8 @@ def pair_samples(noisy: Path, clean: Path, pair_by: str | None = None) -> list[S
         sides = {"noisy": noisy / ours, "clean": clean / theirs}
         sample: Sample = {"__key__": key_for(ours), **{side + path.suffix: path for side, path in sides.items()}}
         if any(
-            Origin(ours, columns=pairing.columns.get(ours, {})).column(kind) for kind in ("speaker", "split", "fold")
+            SampleOrigin(ours, columns=pairing.columns.get(ours, {})).column(kind)
+            for kind in ("speaker", "split", "fold")
         ):
             sample["json"] = pairing.columns[ours]
         samples.append(sample | {GROUP_FIELD: os.fsencode(pairing.shared[ours])} if some_share else sample)

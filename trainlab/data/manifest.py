@@ -22,7 +22,7 @@ import numpy as np
 
 from ..audio.io import AudioError, audio_info, read_audio
 from .listings import Record, find_manifest, is_audio, read_records
-from .origins import Origin
+from .origins import SampleOrigin
 from ..errors import TrainlabError, TrainlabWarning, format_names
 
 # %% ../../nbs/data/manifest.ipynb #584e5c8c
@@ -66,10 +66,10 @@ class ManifestEntry:
         return not self.start and self.seconds is None
 
     @property
-    def origin(self) -> Origin:
+    def origin(self) -> SampleOrigin:
         """What `tl.split` goes by: its file, its place in that, and its columns."""
         span = None if self.is_whole else (self.start, self.start + (self.seconds or math.inf))
-        return Origin(self.name, [self.file], self.columns, span)
+        return SampleOrigin(self.name, [self.file], self.columns, span)
 
     def read(self, sample_rate: int | None = None) -> tuple[np.ndarray, int]:
         """Its samples in mono, and their rate.
@@ -195,7 +195,7 @@ class Manifest:
         part.entries = [self.entries[index] for index in indexes]
         return part
 
-    def origins(self) -> list[Origin]:
+    def origins(self) -> list[SampleOrigin]:
         """What `tl.split` goes by, for each sample."""
         return [entry.origin for entry in self.entries]
 

@@ -21,7 +21,7 @@ from torch.utils.data import Dataset
 from ..audio.io import AudioError, AudioInfo, audio_info, read_audio, std_scale
 from ..audio.pairing import pair_folders
 from .names import note_crop
-from .origins import Origin
+from .origins import SampleOrigin
 from .splits import split
 from ..errors import TrainlabError, TrainlabWarning, unknown_name
 
@@ -166,10 +166,10 @@ class PairedAudio(Dataset[tuple[torch.Tensor, torch.Tensor]]):
         """
         return read_pair(self.paths(index), self.sample_rate, length / self.sample_rate, self.normalize, start)
 
-    def origins(self) -> list[Origin]:
+    def origins(self) -> list[SampleOrigin]:
         """What `tl.split` goes by: each pair's files, the recording that its target is, and its row of `pair_by`."""
         return [
-            Origin(name, self.paths(index), {"recording": self.shared[name], **self._columns.get(name, {})})
+            SampleOrigin(name, self.paths(index), {"recording": self.shared[name], **self._columns.get(name, {})})
             for index, name in enumerate(self.names)
         ]
 

@@ -15,7 +15,7 @@ from typing import Any
 from ..audio.archive_member import InnerFile
 from .fields import INTEGERS, JSONS, TEXTS
 from .listings import is_audio
-from .origins import Origin, split_named
+from .origins import SampleOrigin, split_named
 from .tars import Shard, shard_labels
 
 # %% ../../nbs/data/shard_origins.ipynb #ec90940a
@@ -47,11 +47,11 @@ def _columns(files: Mapping[str, InnerFile]) -> dict[str, Any]:
 
 def origin_in_shard(
     name: str, files: Mapping[str, InnerFile], split: str | None, content: Sequence[Any] = ()
-) -> Origin:
+) -> SampleOrigin:
     """The origin of a sample in a shard that names `split`. With no `content`, that is taken from its `files`."""
     if not content:
         largest = max(files, key=lambda field: (field.rpartition(".")[2] not in (*JSONS, *INTEGERS), files[field].size))
         targets = [field for field in files if field.startswith(("clean.", "target.")) and is_audio(field)]
         content = [files[field] for field in (largest, *targets)]
     by_shard = {} if split in (None, "train") else {"split" if split in ("valid", "test") else "fold": split}
-    return Origin(name, content, _columns(files) | by_shard)
+    return SampleOrigin(name, content, _columns(files) | by_shard)

@@ -21,7 +21,7 @@ from typing import Any
 from ..audio.archive_member import InnerFile
 from ..audio.files import AUDIO_SUFFIXES
 from .fields import first_field
-from .origins import Origin, digest, split_named
+from .origins import SampleOrigin, digest, split_named
 from .pairs import PairedAudio, read_pair
 from .remote import is_url
 from .shard_origins import GROUP_FIELD, origin_in_shard, shard_splits
@@ -104,7 +104,7 @@ class PairsInShards(PairedAudio):
         """The noisy file and the clean file, inside their shard."""
         return tuple(_sides(self._choices, self._files(self.names[index])))
 
-    def origins(self) -> list[Origin]:
+    def origins(self) -> list[SampleOrigin]:
         """What `tl.split` goes by."""
         return [origin_in_shard(name, self._files(name), None, self.paths(at)) for at, name in enumerate(self.names)]
 
@@ -167,7 +167,7 @@ class ShardedPairs:
         self._choices, self._reading, stored = _choices(sides), reading, set[str]()
         self._source: Shards | _StreamedPairs
         self.shared: dict[str, str] = {}
-        splits, self._streamed = dict(zip(map(str, paths), shard_splits(paths), strict=True)), list[Origin]()
+        splits, self._streamed = dict(zip(map(str, paths), shard_splits(paths), strict=True)), list[SampleOrigin]()
         self.is_compressed = any(map(decompressor, paths))
         if self.is_compressed:
             self._source, every = _StreamedPairs(paths, self._choices, **reading), []
@@ -206,7 +206,7 @@ class ShardedPairs:
     def __len__(self) -> int:
         return len(self.names)
 
-    def origins(self) -> list[Origin]:
+    def origins(self) -> list[SampleOrigin]:
         """What `tl.split` goes by, for each of `names`."""
         if not isinstance(self._source, Shards):
             return self._streamed

@@ -22,7 +22,7 @@ from tqdm import tqdm
 from ..audio.archive_member import InnerFile
 from .fields import Decoder, Fields, Selection
 from .names import distinct_samples, shards_of
-from .origins import Origin
+from .origins import SampleOrigin
 from .remote import Downloads, RemoteShard
 from .shard_origins import origin_in_shard, shard_splits
 from .splits import split
@@ -239,7 +239,7 @@ class Shards(Dataset[Any]):
         needed = self._selection.needed if fields is None else Selection(list(fields), None, Decoder()).needed
         return self[np.logical_and.reduce([np.ones(len(self), bool), *map(self._having, needed)])]
 
-    def origins(self) -> list[Origin]:
+    def origins(self) -> list[SampleOrigin]:
         """What `tl.split` goes by: each sample's content, its JSON fields and the split that its shard names."""
         splits = dict(zip(map(str, self.paths), shard_splits(self.paths), strict=True))
         stored = map(self._sample, range(len(self)))

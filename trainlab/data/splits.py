@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset, Subset
 
-from .origins import Origin, copies_among, named_splits, origins_of, place_of
+from .origins import SampleOrigin, copies_among, named_splits, origins_of, place_of
 from ..errors import TrainlabError, TrainlabWarning, format_names
 
 # %% ../../nbs/data/splits.ipynb #9125ea75
@@ -48,9 +48,9 @@ def held_out(names: Sequence[str], fraction: float, seed: int) -> set[str]:
     return {name for _, name in lots[: min(max(count, 1), len(names) - 1)]}
 
 # %% ../../nbs/data/splits.ipynb #a76f43aa
-class _Sample(NamedTuple):
+class _Member(NamedTuple):
     position: int
-    origin: Origin
+    origin: SampleOrigin
     role: str | None
     fold: str | None
     speaker: str | None
@@ -59,17 +59,17 @@ class _Sample(NamedTuple):
     contents: list[Hashable]  # Copies of a file have the same value here.
 
 
-def _samples(origins: Sequence[Origin], copies: dict[Hashable, Hashable]) -> list[_Sample]:
+def _samples(origins: Sequence[SampleOrigin], copies: dict[Hashable, Hashable]) -> list[_Member]:
     samples = []
     for position, (origin, (role, fold)) in enumerate(zip(origins, named_splits(origins), strict=True)):
         places = [*map(place_of, origin.content)]
         contents = [copies.get(place, place) for place in places]
         sources = origin.column("speaker"), origin.column("recording")
-        samples.append(_Sample(position, origin, role, fold, *sources, places, contents))
+        samples.append(_Member(position, origin, role, fold, *sources, places, contents))
     return samples
 
 
-def _groups(samples: Sequence[_Sample], ties: Callable[[_Sample], Iterable[Hashable]]) -> list[list[_Sample]]:
+def _groups(samples: Sequence[_Member], ties: Callable[[_Member], Iterable[Hashable]]) -> list[list[_Member]]:
     """The connected parts of `samples`, by union-find."""
     parents, first_with = list(range(len(samples))), dict[Hashable, int]()
 
@@ -88,12 +88,12 @@ def _groups(samples: Sequence[_Sample], ties: Callable[[_Sample], Iterable[Hasha
     return list(groups.values())
 
 
-def _sources(sample: _Sample, *kinds: str) -> list[Hashable]:
+def _sources(sample: _Member, *kinds: str) -> list[Hashable]:
     return [(kind, name) for kind in kinds if (name := getattr(sample, kind))]
 
 
 # From the strictest way to group to the loosest: which samples it applies to, and their ties.
-_UNITS: dict[str, tuple[Callable[[_Sample], Any], Callable[[_Sample], Iterable[Hashable]]]] = {
+_UNITS: dict[str, tuple[Callable[[_Member], Any], Callable[[_Member], Iterable[Hashable]]]] = {
     "fold": (lambda sample: sample.fold, lambda sample: _sources(sample, "fold") or sample.contents),
     "speaker": (
         lambda sample: sample.speaker,
@@ -109,12 +109,12 @@ _UNITS: dict[str, tuple[Callable[[_Sample], Any], Callable[[_Sample], Iterable[H
 }
 
 # %% ../../nbs/data/splits.ipynb #f52b68db
-def _by_share(groups: list[list[_Sample]], fraction: float) -> list[list[_Sample]]:
+def _by_share(groups: list[list[_Member]], fraction: float) -> list[list[_Member]]:
     """The first of `groups` that make up about `fraction` of each class."""
     left = Counter(label for group in groups for sample in group for label in (None, *sample.origin.labels))
     by_class, held = defaultdict(list), []
 
-    def take(group: list[_Sample]) -> bool:
+    def take(group: list[_Member]) -> bool:
         taken = Counter(label for sample in group for label in (None, *sample.origin.labels))
         if any(left[label] <= count for label, count in taken.items()):
             return False
@@ -136,10 +136,10 @@ def _by_share(groups: list[list[_Sample]], fraction: float) -> list[list[_Sample
     return held
 
 
-def _drawn(samples: Sequence[_Sample], unit: str, fraction: float, seed: int) -> list[_Sample]:
+def _drawn(samples: Sequence[_Member], unit: str, fraction: float, seed: int) -> list[_Member]:
     """The samples of the groups to hold out. There are none if the groups are too few."""
 
-    def name_of(group: list[_Sample]) -> str:
+    def name_of(group: list[_Member]) -> str:
         if unit in ("fold", "speaker"):  # These have no suffix for `_lot` to drop.
             return min(getattr(sample, unit) or sample.origin.name for sample in group) + ".group"
         return min(sample.recording or sample.origin.name for sample in group)
@@ -157,7 +157,7 @@ def _drawn(samples: Sequence[_Sample], unit: str, fraction: float, seed: int) ->
     return [sample for group in held for sample in group] if len(held) < len(groups) else []
 
 # %% ../../nbs/data/splits.ipynb #601f7f94
-def _apart(samples: Sequence[_Sample], held: Sequence[_Sample], by: str = "contents") -> list[_Sample]:
+def _apart(samples: Sequence[_Member], held: Sequence[_Member], by: str = "contents") -> list[_Member]:
     """Those of `samples` that share no stretch of a file with one of `held`."""
     whole, spans = (0, math.inf), defaultdict(list)
     for sample in held:
@@ -205,7 +205,7 @@ def _warned(sentence: str) -> str:
     return sentence
 
 
-def _drawn_despite_copies(samples: list[_Sample], fraction: float, seed: int) -> list[_Sample]:
+def _drawn_despite_copies(samples: list[_Member], fraction: float, seed: int) -> list[_Member]:
     """Whole speakers, when copies tie them all together, if training keeps most of its samples without those copies."""
     untied = [
         sample._replace(contents=[]) if sample.speaker and not sample.origin.span else sample for sample in samples
@@ -215,7 +215,7 @@ def _drawn_despite_copies(samples: list[_Sample], fraction: float, seed: int) ->
     return held if 2 * len(_apart(samples, held)) > len(samples) - len(held) else []
 
 
-def _hold_out(samples: list[_Sample], fraction: float, seed: int, option: str) -> tuple[list[_Sample], str, list[str]]:
+def _hold_out(samples: list[_Member], fraction: float, seed: int, option: str) -> tuple[list[_Member], str, list[str]]:
     """The samples to hold out, the unit of their groups, and what there is to say about it."""
     if not 0 < fraction < 1:
         raise TrainlabError(f"The fraction to hold out must lie between 0 and 1, not {fraction}.")
@@ -242,8 +242,8 @@ def _hold_out(samples: list[_Sample], fraction: float, seed: int, option: str) -
     raise TrainlabError(f"{cause}. Add more, or give a validation set with {option}.")
 
 
-def _named_sets(samples: list[_Sample]) -> tuple[dict[str, list[_Sample]], list[str]]:
-    sets, notes = defaultdict[str, list[_Sample]](list), []
+def _named_sets(samples: list[_Member]) -> tuple[dict[str, list[_Member]], list[str]]:
+    sets, notes = defaultdict[str, list[_Member]](list), []
     for sample in samples:
         sets[sample.role or "train"].append(sample)
     if "train" not in sets and sets:  # As in corpora of dev/ and eval/, or when one set was plainly given to train on.
@@ -254,8 +254,8 @@ def _named_sets(samples: list[_Sample]) -> tuple[dict[str, list[_Sample]], list[
 
 
 def _annotated(
-    origins: list[Origin], speakers: Sequence[Any] | str | None, labels: Sequence[Any] | None
-) -> list[Origin]:
+    origins: list[SampleOrigin], speakers: Sequence[Any] | str | None, labels: Sequence[Any] | None
+) -> list[SampleOrigin]:
     if isinstance(speakers, str):
         try:
             pattern = re.compile(speakers)
@@ -304,7 +304,7 @@ def split(
     """Split a dataset so that no speaker, recording or content is on two sides, and named splits are kept.
 
     Args:
-        data: A `Manifest`, `PairedAudio`, `Shards`, any dataset with a length, or a list of paths or `tl.data.Origin`.
+        data: A dataset with a length, such as a `Manifest` or `Shards`, or a list of paths or `tl.data.SampleOrigin`.
         fraction: About what share to validate on, if the data names no validation set.
         seed: Another seed gives another split. It has nothing to do with a run's seed.
         speakers: Each sample's speaker or source, or a regular expression that finds it in the file's name. None takes

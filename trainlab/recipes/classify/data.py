@@ -23,7 +23,7 @@ import torch
 
 from ... import Manifest, TrainlabError, TrainlabWarning
 from ...audio import AudioError, audio_info, find_audio
-from ...data import ManifestEntry, Origin, note_crop, split_named
+from ...data import ManifestEntry, SampleOrigin, note_crop, split_named
 from ...utils import format_names, unknown_name
 
 # %% ../../../nbs/recipes/classify/data.ipynb #dfc12d8d
@@ -35,7 +35,7 @@ class LabelledClip(NamedTuple):
     group: str | None = None
 
     @property
-    def origin(self) -> Origin:
+    def origin(self) -> SampleOrigin:
         """What `tl.split` goes by."""
         return replace(self.entry.origin, columns={**self.entry.columns, "speaker": self.group}, labels=self.labels)
 

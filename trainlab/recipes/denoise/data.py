@@ -14,7 +14,7 @@ from typing import Any
 
 from ... import MixedAudio, PairedAudio, TrainlabError, data_samples, split
 from ...audio import find_audio, find_pair_folders
-from ...data import Augmentation, Origin, ShardedPairs, held_out, shards_by_role, split_named
+from ...data import Augmentation, SampleOrigin, ShardedPairs, held_out, shards_by_role, split_named
 from ...options import Maybe
 from ...utils import format_names, unknown_name
 
@@ -75,7 +75,7 @@ def _first_split(shared: Mapping[str, str], data: Mapping[str, Any], has_valid: 
 
 
 def split_names(
-    shared: Mapping[str, str], origins: list[Origin], data: Mapping[str, Any], **given: Any
+    shared: Mapping[str, str], origins: list[SampleOrigin], data: Mapping[str, Any], **given: Any
 ) -> tuple[dict[str, list[str]], str]:
     """The names in each set that is not `given`, and how they were chosen. `shared` has the target of each name."""
     if data["split_version"] == 1:
@@ -180,7 +180,7 @@ def _from_mixing(data: Mapping[str, Any], given: dict[str, Any], **reading: Any)
     clean, noise = Path(data["clean"] or data_samples() / "speech"), Path(data["noise"] or data_samples() / "noise")
     if not (data["clean"] or data["valid_speakers"]):
         data = {**data, "valid_speakers": [_SAMPLE_SPEAKER]}
-    origins = [Origin(name, [clean / name]) for name in find_audio(clean)]
+    origins = [SampleOrigin(name, [clean / name]) for name in find_audio(clean)]
     names, how_split = split_names({origin.name: origin.name for origin in origins}, origins, data, **given)
     if data["more_voices"] and not data["clean"]:
         clean, names = data_samples(), {role: [f"speech/{name}" for name in own] for role, own in names.items()}

@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from ... import Media, Shards, TrainlabError, TrainlabWarning, data_samples, mesh_media, split, write_shards
-from ...data import Origin
+from ...data import SampleOrigin
 from ...options import Maybe
 from .cache import cached, content_key, read_entry
 from .files import MESH_SUFFIXES, Meshes, metres_in, read_folder, read_npz
@@ -138,7 +138,7 @@ def _roles(meshes: Meshes, options: Mapping[str, Any]) -> tuple[np.ndarray, str]
 
     if options["split_version"] == 1:
         return stretches(len(meshes.names)), "The data is split by data.split_version=1."
-    origins = [Origin(name, [vertices]) for name, vertices in zip(meshes.names, meshes.vertices, strict=True)]
+    origins = [SampleOrigin(name, [vertices]) for name, vertices in zip(meshes.names, meshes.vertices, strict=True)]
     parts, roles = split(origins, in_order=stretches, option="a folder called valid"), np.full(len(origins), "", "U5")
     for role, indexes in parts.indexes.items():
         roles[indexes] = role

@@ -25,7 +25,7 @@ from torch.utils.data import Dataset
 from tqdm import tqdm
 
 from ... import Media, TrainlabError, TrainlabWarning, split
-from ...data import Origin
+from ...data import SampleOrigin
 from ...options import Maybe
 from .charset import Charset
 from .images import ImageFormat
@@ -198,10 +198,12 @@ class TextData:
             raise TrainlabError("Whole-word mode needs several images of a label, and each label here has one.")
         return held
 
-    def _origins(self, lines: list[Line]) -> list[Origin]:
+    def _origins(self, lines: list[Line]) -> list[SampleOrigin]:
         # Lines of text count as one class, so that exactly the fraction that was asked for is held out.
         return [
-            Origin(line.name, [line.file or line.pixels], line.columns, labels=(line.label * self.charset.whole_word,))
+            SampleOrigin(
+                line.name, [line.file or line.pixels], line.columns, labels=(line.label * self.charset.whole_word,)
+            )
             for line in lines
         ]
 

@@ -21,7 +21,7 @@ from torch.utils.data import Dataset
 
 from ... import TrainlabError, TrainlabWarning, split
 from ...audio import AudioError, audio_info, find_audio, read_blocks
-from ...data import Origin
+from ...data import SampleOrigin
 from .model import Quantiser
 from ...utils import format_names
 
@@ -144,7 +144,7 @@ def split_sequences(
         for span, role in zip(every, roles(len(every)), strict=True):
             spans.setdefault(role, []).append(span)
     else:
-        origins = [Origin(name, [recordings[name]], span=(start, stop)) for name, start, stop in every]
+        origins = [SampleOrigin(name, [recordings[name]], span=(start, stop)) for name, start, stop in every]
         parts = split(origins, in_order=roles, option="a folder called valid")
         spans = {
             role: [every[at] for at in parts.indexes[role]]
