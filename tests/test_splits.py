@@ -305,3 +305,22 @@ def test_a_run_that_lacks_a_split_version_resumes_with_the_first(write, tmp_path
     for steps in (2, 3):
         trainer = tl.recipe(FORMS[write], options, steps=steps, run_dir="run")
         assert checksum_of(trainer) == RELEASED[write.__name__] and trainer.fit().summary()["step"] == steps
+
+
+def test_a_user_splits_a_manifest_shards_or_paths(tmp_path):
+    for number in range(12):
+        write_sound(f"{number}.wav", number)
+    rows = [(f"{number}.wav", number % 4, "test" if number == 11 else "train") for number in range(12)]
+    write_table("rows.csv", "path,client_id,split", rows)
+    parts = tl.split(tl.Manifest("rows.csv"), 0.25)
+    assert parts.test.names == ["11.wav"] and len({entry.columns["speaker"] for entry in parts.valid.entries}) == 1
+
+    for shard, numbers in {"train": range(10), "test": [9, 10]}.items():
+        samples = ({"__key__": f"{shard}{at}", "wav": tmp_path / f"{at}.wav", "cls": 1} for at in numbers)
+        tl.write_shards(samples, f"shards/{shard}.tar")
+    train, valid = tl.Shards("shards").split(0.3)
+    assert sorted(train.names + valid.names) == [f"train{number}" for number in range(9)]
+
+    paths = [tmp_path / f"{number}.wav" for number in range(12)]
+    parts = tl.split(paths, valid=paths[:2])
+    assert parts.train == paths[2:] and "The valid set was given" in str(parts)
