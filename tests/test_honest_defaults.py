@@ -159,6 +159,15 @@ def test_unseeded_repeats_differ_and_each_can_be_made_again(tmp_path):
     assert losses(fit("first", epochs=3)) == losses(fit("longer", 3, seed=first.options["trainer"]["seed"]))
 
 
+def test_runs_of_any_seed_are_scored_on_the_same_samples_and_crops():
+    class Jittered(Wrapped):
+        def __getitem__(self, index):
+            return self.inner[index][0] + torch.randn(1), self.inner[index][1]
+
+    first, second = (trainer(valid=Jittered(PAIRS), valid_subset=10, seed=seed).validate() for seed in (1, 2))
+    assert first["valid/loss"] == second["valid/loss"] and len(first.samples()) == 10
+
+
 def test_two_batch_sizes_in_one_call_are_refused():
     with pytest.raises(tl.TrainlabError, match="batch_size=32 would have no effect"):
         trainer(train=DataLoader(PAIRS, 16), batch_size=32)
@@ -219,7 +228,7 @@ def test_a_sweep_does_not_mix_two_schedules(classify, tmp_path):
 
     sweep([0], 2)
     assert sweep([0], 3)["step"].tolist() == [3]
-    with pytest.raises(tl.TrainlabError, match="whose schedule has 2 steps"):
+    with pytest.raises(tl.TrainlabError, match="keeps the scheduler.steps=2 that it began with"):
         sweep([0, 1], 3)
 
 

@@ -232,7 +232,8 @@ class TrainerConfig:
     )
     accumulate: int = _data(
         1,
-        "The number of batches whose gradients are accumulated for one optimizer step.",
+        "The number of batches whose gradients are accumulated for one optimizer step. That equals one large batch "
+        "if each sample's loss is its own: not with a contrastive loss, BatchNorm, or a hand-written mean over tokens.",
         check=_whole(1),
         recipes=True,
         same_on_ranks=True,
@@ -263,7 +264,10 @@ class TrainerConfig:
         _UNRECORDED,
     )
     valid_collate_fn: Callable[[list[Any]], Any] | None = _data(
-        None, "The collate function for validation, tests and predictions. By default the training set's.", _UNRECORDED
+        None,
+        "The collate function for validation, tests, previews and predictions. By default it is the training set's, "
+        "which is refused if it is random.",
+        _UNRECORDED,
     )
     count_samples: Callable[[Any], int] | None = _data(
         None,
@@ -356,7 +360,7 @@ class TrainerConfig:
     scheduler: Any = _step(
         None,
         "A learning-rate scheduler, or a list of them. It is stepped after every step; to step it once an epoch, "
-        "pass tl.Schedule(scheduler, tl.epochs(1)).",
+        "pass tl.Schedule(scheduler, tl.epochs(1)). One that is evidently written for epochs is refused without that.",
         _COMPARED,
     )
     clip_norm: Clip = _step(

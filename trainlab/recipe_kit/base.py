@@ -43,6 +43,8 @@ class Recipe(ABC):
     """Named sets of options, for `--config`."""
     paths: Sequence[str] = ("init_from", "exclude", "review")
     """The options that name files or folders. They are made absolute, so that a run resumes from anywhere."""
+    added: Mapping[str, Any] = {}
+    """Options that the recipe has gained, each with the value that stands for what its runs did before that."""
 
     @abstractmethod
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -197,7 +199,13 @@ class Recipe(ABC):
             resume: If False, a `run_dir` that holds a run is left alone, and a new run starts in a numbered folder
                 beside it.
         """
-        follows_goal, for_now = options.get("scheduler.steps", 0) is None, dict(options)
+        earlier: Mapping[str, Any] = {}
+        if self.added and run_dir and resume and Path(run_dir, "options.yaml").expanduser().is_file():
+            recorded = flat(RunFolder(Path(run_dir).expanduser()).options().get("config") or {})
+            earlier = {key: value for key, value in self.added.items() if key not in recorded}
+        # The run goes on lacking those options, so that each later resume, and each fork, finds the same.
+        options = {key: value for key, value in options.items() if key not in earlier}
+        follows_goal, for_now = options.get("scheduler.steps", 0) is None, {**options, **earlier}
         if follows_goal:
             for_now |= resolve({"scheduler.steps": self.defaults(options)["scheduler.steps"]})
         with kept_generators():

@@ -19,7 +19,7 @@ from ..recipe_kit.registry import find_recipe
 from ..store.sweeps import REPEATS, SweepFolder, SweepTrial, trial_name
 from .search import Search, scored_points
 from .space import MOST_TRIALS, Range, as_recorded, grid, read_space
-from .trial import changes_to_trial, outgrown_schedule
+from .trial import changes_to_trial, kept_options
 from ..trainer.reach import reached_by
 
 # %% ../../nbs/sweeps/plan.ipynb #43ef9814
@@ -136,11 +136,13 @@ class Plan:
                     f"{folder.path} holds the trial {trial.name}, and {cause}. Sweep into another run_dir, or undo "
                     "the change."
                 )
-            if is_asked and self._adds_trials(folder, earlier) and (length := outgrown_schedule(trainer)):
-                raise TrainlabError(
-                    f"{folder.path} holds the trial {trial.name}, whose schedule has {length} steps, and new trials "
-                    f"would have one as long as today's goal. Pass scheduler.steps={length}, or use another run_dir."
-                )
+            if is_asked and self._adds_trials(folder, earlier):
+                kept = kept_options(trainer, self.recipe, options)
+                if ways := " ".join(f"{key}={value}" for key, value in kept.items()):
+                    raise TrainlabError(
+                        f"{folder.path} holds the trial {trial.name}, which keeps the {ways} that it began with, and "
+                        "new trials would differ from it. Pass that too, or sweep into another run_dir."
+                    )
 
     def _adds_trials(self, folder: SweepFolder, earlier: list[SweepTrial]) -> bool:
         begun = {trial.name for trial in earlier if folder.run_of(trial).has_trained()}

@@ -178,6 +178,8 @@ class Components:
         self._move_to_device()
         self._plain_step_fn = config.train_step or Supervised(config.loss_fn, self.keys)
         self.is_from_release = _is_from_release(config)
+        # Runs of any seed are scored on the same samples, with the same crops. A release's run keeps those that it has.
+        self._scoring_seed = self.seed if self.is_from_release else 0
         self.inheriting: WeakSet[Source] = WeakSet()  # the sets that take the training set's collate function
         self.batching: WeakSet[Source] = WeakSet()  # those that are known to put several samples in a batch
         self.padding_checks: WeakKeyDictionary[Source, PaddingCheck] = WeakKeyDictionary()
@@ -312,7 +314,7 @@ class Components:
                 prefix,
                 batch_size=one.batch_size or config.valid_batch_size or share,
                 collate_fn=collate_for(one.dataset, collate_fn, self.keys),
-                seed=self.seed if seed is None else seed,
+                seed=self._scoring_seed if seed is None else seed,
                 count=config.count_samples,
                 by_position=self._by_position,
                 workers=config.num_workers if workers is None else workers,

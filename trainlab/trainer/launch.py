@@ -160,10 +160,9 @@ def open_engine(
 ) -> tuple[Engine, Path, bool]:
     """An engine with its run open, the run's folder, and whether there is anything left to do.
 
-    `seed` is the one that the user gave to torch or their loader, and a new run takes `default_seed`.
-    The model is `initialised` if a new run is to
-    keep its weights. Lines for which `announce` is false only go to the log. Without `to_goal` the engine is to
-    take a number of steps, whatever the goal says.
+    `seed` is the one that the user gave to torch or their loader, and a new run takes `default_seed`. The model is
+    `initialised` if a new run is to keep its weights. Lines for which `announce` is false only go to the log. Without
+    `to_goal` the engine is to take a number of steps, whatever the goal says.
     """
     refuse_while_spawning()
     news, dist, draws = _stop_rivals(config), join(), draws_so_far()

@@ -15,7 +15,7 @@ from typing import Any
 import pandas as pd
 from torch import nn
 
-from ... import EvalSet, Recipe, RecordSplit, Run, Trainer, TrainlabError, TrainlabWarning, data_samples
+from ... import Recipe, RecordSplit, Run, Trainer, TrainlabError, TrainlabWarning, data_samples
 from ...options import COMMON_OPTIONS, Maybe, flat, group, options_of, trainer_arguments
 from .data import Bigram, Sequences, split_sequences
 from .generation import Sampling
@@ -29,7 +29,7 @@ _DEFAULTS = {
     "window": 256,  # samples in a step of truncated back-propagation
     "clip_norm": Maybe(float, 1.0),
     "clip_value": Maybe(float),
-    "valid_subset": Maybe(int, 256),  # of the test set too
+    "valid_subset": Maybe(int, 256),
     "test_every": "1 epoch",
     "optimizer.name": "muon",
     "optimizer.lr": 0.007,
@@ -111,7 +111,7 @@ class SampleRNNRecipe(Recipe):
             **trainer_arguments(model, options, "valid/nll_bits", "min"),
             train=sets["train"],
             valid=sets["valid"],
-            test=EvalSet(sets["test"], subset=options["valid_subset"]) if "test" in sets else None,
+            test=sets.get("test"),
             test_every=options["test_every"],
             windows=functools.partial(cut_windows, size=window),
             train_step=window_step,
