@@ -113,7 +113,7 @@ class Run:
         return _table(queries.events(self.folder.history, None), "step branch kind subject detail")
 
     def problems(self) -> pd.DataFrame:
-        """The samples that were left out of a mean, and why: step, branch, name, sample, problem."""
+        """The samples that were left out of a mean or spoiled it, and why: step, branch, name, sample, problem."""
         history = self.folder.history
         return _table(queries.problems(history, history.lineage()), "step branch name sample problem")
 
@@ -182,7 +182,10 @@ class Run:
         return self.folder.history.position().epoch
 
     def summary(self) -> dict[str, Any]:
-        """Where the run stands. "latest", "best" (all scores at the best step) and "baseline" map names to numbers."""
+        """Where the run stands. "latest", "best" (all scores at the best step) and "baseline" map names to numbers.
+
+        "counts" has, under "latest" and "best", each score's numbers of "samples" covered, "left_out" and "spoiled".
+        """
         about, history = self.folder.about(), self.folder.history
         position, line, keep = history.position(), history.lineage(), about.get("keep", {})
         best, scores = queries.best_scores(history, line, keep.get("monitor"), keep.get("mode"))
@@ -193,6 +196,10 @@ class Run:
             "latest": history.values(line),
             "best": scores,
             "baseline": about.get("baseline", {}),
+            "counts": {
+                "latest": queries.sample_counts(history, line),
+                "best": {} if best is None else queries.sample_counts(history, line, best),
+            },
             "best_step": best,
             "monitor": keep.get("monitor"),
             "reason": about.get("reason"),

@@ -18,9 +18,15 @@ from ..errors import TrainlabError
 def _described(path: Path, summary: dict[str, Any]) -> str:
     import pandas as pd
 
+    from trainlab.store.queries import counts_in_words
+
     head = f"{path}: {summary['status']} at step {summary['step']}, {summary['epoch']} epochs done"
     titles = {"latest": "latest", "best": f"best (step {summary['best_step']})", "baseline": "baseline"}
     table = pd.DataFrame({title: summary[key] for key, title in titles.items() if summary[key]}, dtype=float)
+    for key, counts in summary["counts"].items():
+        if counts:
+            cells = [counts_in_words(counts.get(name)) for name in table.index]
+            table.insert(list(table).index(titles[key]) + 1, "samples", cells, allow_duplicates=True)
     body = table.sort_index().to_string(float_format="{:.4g}".format, na_rep="-") if len(table) else "No history yet."
     return f"{head}{': ' + summary['reason'] if summary['reason'] else ''}\n\n{body}"
 
@@ -49,14 +55,14 @@ def runs(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path("runs")
             try:
                 summary = Run.open(path).summary()
             except TrainlabError as error:
-                summary = {"status": "unreadable", "reason": str(error), "best": {}}
+                summary = {"status": "unreadable", "reason": str(error), "best": {}, "counts": {"best": {}}}
             row = {key: summary.get(key) for key in ("status", "step", "epoch", "monitor")}
-            rows.append(
-                {"run": str(path), **row, "best": summary["best"].get(row["monitor"]), "reason": summary["reason"]}
-            )
+            row["best"] = summary["best"].get(row["monitor"])
+            row["samples"] = summary["counts"]["best"].get(row["monitor"], {}).get("samples")
+            rows.append({"run": str(path), **row, "reason": summary["reason"]})
     with answering(as_json) as answer:
-        table = pd.DataFrame(rows, columns=["run", "status", "step", "epoch", "monitor", "best"]).astype(
-            {"step": "Int64", "epoch": "Int64", "best": float}
+        table = pd.DataFrame(rows, columns=["run", "status", "step", "epoch", "monitor", "best", "samples"]).astype(
+            {"step": "Int64", "epoch": "Int64", "best": float, "samples": "Int64"}
         )
         answer(
             rows,

@@ -27,7 +27,7 @@ from .padding import settle_axes
 from .rows import Collator
 from .seeds import seed_at
 from .shares import WHOLE, Share
-from .structure import count_samples, leaves_of, select_rows
+from .structure import count_samples, is_alike_list, leaves_of, select_rows
 from ..errors import TrainlabError
 from ..store.secrets import scrubbed
 
@@ -132,6 +132,7 @@ class Stream:
         if (length := length_of(dataset)) is not None:
             whole, rest = divmod(length, (batch_size or 1) * accumulate)
             self.steps_per_epoch = whole + bool(rest and not drop_last)
+        self._list_lengths, self._read_as_fields = set[int](), False
         self.count, self.own, self._loader = count, OwnGenerators(generators_of(dataset)), _counting(dataset)
         self._counts_first_tensor, self._collator = False, Collator(collate_fn)
         self._ragged: Any = None  # the latest batch, which may show a padded tensor's time axis
@@ -162,8 +163,26 @@ class Stream:
         if self._counts_first_tensor:
             batch.indexes = list(range(_first_tensors_length(batch.data) or 1))
         elif not batch.indexes:
-            batch.indexes = list(range((self.count or count_samples)(batch.data)))
+            batch.indexes = list(range((self.count or self._count_samples)(batch.data)))
         return batch
+
+    def _count_samples(self, data: Any) -> int:
+        """A list of like entries may be fields or samples. Only a list of samples changes its length."""
+        count = count_samples(data)
+        if not is_alike_list(data):
+            return count
+        if not self._list_lengths and isinstance(held := getattr(self.dataset, "dataset", self.dataset), list | tuple):
+            self._list_lengths = {len(batch) for batch in held if is_alike_list(batch)}
+        self._list_lengths.add(len(data))
+        if len(self._list_lengths) == 1:
+            self._read_as_fields |= count != len(data)
+            return count
+        if self._read_as_fields:
+            raise TrainlabError(
+                f"The ready-made batches are lists of {min(self._list_lengths)} and of {max(self._list_lengths)} like "
+                "entries, and the first were taken for fields. If the entries are samples, pass count_samples=len."
+            )
+        return len(data)
 
     def _elements(self) -> Iterator[Any]:
         if self.batch_size is None:  # webdataset's batches hold NumPy arrays

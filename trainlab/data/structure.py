@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['PADDING', 'CPU', 'named_fields', 'with_fields', 'map_leaves', 'leaves_of', 'pinned', 'to_device', 'detached',
-           'cloned', 'copied_items', 'tensors_in', 'count_samples', 'is_ragged', 'select_rows', 'concatenated',
-           'shared_axis', 'unsound_rows']
+           'cloned', 'copied_items', 'tensors_in', 'is_alike_list', 'count_samples', 'is_ragged', 'select_rows',
+           'concatenated', 'shared_axis', 'unsound_rows']
 
 # %% ../../nbs/data/structure.ipynb #a6c39622
 import copy
@@ -173,8 +173,35 @@ def _sizes(data: Any, top: bool = False) -> list[list[int]]:
     return [[inner[0][0], len(data)] if len(data) <= 3 else [len(data), inner[0][0]]]
 
 
+def is_alike_list(data: Any) -> bool:
+    """Whether `data` is a list or tuple whose entries are all of one kind, as samples are."""
+
+    def kind(entry: Any) -> Any:
+        if (fields := named_fields(entry)) is not None:
+            return type(entry), tuple(fields)
+        return type(entry), getattr(entry, "ndim", None), getattr(entry, "dtype", None)
+
+    return _is_plain_list(data) and len({*map(kind, data)}) == 1
+
+
+def _is_list_of_samples(data: Any) -> bool:
+    """Whether a batch is plainly a bare list of samples: its entries hold single values, or share no size."""
+    if not is_alike_list(data):
+        return False
+    fields = [sizes for sizes in _sizes(data, top=True) if set(sizes) != {1}]
+    has_flat_field = any(len(sizes) == 1 for sizes in fields)
+    if fields and not set.intersection(*map(set, fields)):
+        return len(data) > 3 or has_flat_field
+    entries = _children(data[0]) or ()
+    single = [isinstance(entry, str | int | float | np.number) or getattr(entry, "ndim", 1) == 0 for entry in entries]
+    is_column = _is_plain_list(data[0]) and all(single)
+    return any(single) and not is_column and (len(data) > 3 or has_flat_field or not fields)
+
+
 def count_samples(data: Any) -> int:
     """The number of samples that the fields of a ready-made batch agree on."""
+    if _is_list_of_samples(data):
+        return len(data)
     fields = _sizes(data, top=True)
     votes: Counter[int] = Counter()
     telling = [sizes for sizes in fields if set(sizes) != {1}]  # a lone number may be a constant
@@ -195,6 +222,14 @@ def is_ragged(data: Any, size: int, top: bool) -> bool:
     if len({(type(child), getattr(child, "ndim", 0)) for child in data}) > 1 and any(map(_sizes, data)):
         return False
     fields = [sizes for child in data for sizes in _sizes(child)]
+    if (
+        top
+        and isinstance(data, list)
+        and size > 1
+        and is_alike_list(data)
+        and not all(size in sizes for sizes in fields)
+    ):
+        return True
     return not fields or not (top or all(sizes[0] == size for sizes in fields))
 
 

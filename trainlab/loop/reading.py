@@ -6,7 +6,6 @@
 __all__ = ['ReadLog']
 
 # %% ../../nbs/loop/reading.ipynb #059e63aa
-import math
 from collections.abc import Iterable, Mapping
 from itertools import chain
 from typing import Any
@@ -66,12 +65,11 @@ class ReadLog(Plugin):
         """Take note of a validation. If it is incomplete, give the share of a set that it lost, and one of those."""
         worst: tuple[float, Problem | None] = 0.0, None
         for prefix, asked in scores.asked.items():
-            has_mean = math.isfinite(scores.get(name := f"{prefix}/loss", math.nan))  # or else the model is at fault
-            problems = (one for one in scores.problems if one.name == name)
-            lost = {one.sample: one for one in problems if has_mean or not one.problem.startswith("it is ")}
+            unscorable = scores.unscorable.get(name := f"{prefix}/loss", ())
+            lost = {one.sample: one for one in scores.problems if one.name == name and one.sample in unscorable}
             own_fault = {sample for sample, one in lost.items() if not one.problem.startswith(AWAY)}
             never = self.never_scored[prefix] = self.never_scored.get(prefix, own_fault) & lost.keys()
-            incomplete = len(lost.keys() - never) > max(1, 0.05 * len(asked)) or len(lost) > max(1, 0.25 * len(asked))
+            incomplete = len(lost.keys() - never) > max(1, 0.05 * len(asked))
             if incomplete and len(lost) / len(asked) > worst[0]:
                 worst = min(len(lost) / len(asked), 1.0), lost[min(lost.keys() - never or lost)]
         return worst

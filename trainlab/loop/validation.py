@@ -7,16 +7,17 @@ __all__ = ['evaluate', 'Validator', 'record_baseline']
 
 # %% ../../nbs/loop/validation.ipynb #67de6e59
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 
 import numpy as np
 from torch import nn
 
-from .evaluation import Evaluator, LostClassError
+from ..errors import format_names
+from .evaluation import Evaluator
 from .inventory import evaluating
 from .plugins import Status, TrainState
 from .reading import ReadLog
-from .scores import Scores
+from .scores import Scores, UnscoredError
 from .triggers import Every, Interval, Trigger
 from ..store.history import INCOMPLETE
 from ..store.sample_scores import add_sample_scores
@@ -49,6 +50,7 @@ def evaluate(state: TrainState, evaluators: Sequence[Evaluator]) -> Scores:
     state.record(scores)
     if state.writer:
         state.writer.add_findings(scores.problems, scores.matrices)
+        state.writer.add_counts(scores.coverage())
         _record_samples(state.writer, scores)
     state.timer.lap("validation")
     return scores
@@ -68,6 +70,7 @@ class Validator:
         log: ReadLog | None = None,
     ) -> None:
         self.state, self.validators, self.log = state, validators, log or ReadLog()
+        self._told_of_spoiled = False
         self.validate_every, self.test_every = Interval(validate_every), Interval(test_every)
         self.testers = testers if self.test_every.triggers else ()
         self.preview_every: Interval | None = None  # with each validation
@@ -79,18 +82,18 @@ class Validator:
     def evaluate_if_due(self) -> None:
         """Validate and test, if this step is one for that."""
         if self.validators and (trigger := _due(self.validate_every, self.state)):
-            with self._stopping_at_lost_class():
+            with self._stopping_if_unscored():
                 self.validate(steers=not trigger.timed)
         if self.testers and _due(self.test_every, self.state):
-            with self._stopping_at_lost_class():
+            with self._stopping_if_unscored():
                 self.test()
 
     @contextmanager
-    def _stopping_at_lost_class(self) -> Iterator[None]:
-        """A block whose lost class stops the run, even at its goal. An error would lose the steps not yet saved."""
+    def _stopping_if_unscored(self) -> Iterator[None]:
+        """A block in which a set without scores stops the run, even at its goal. An error would lose steps."""
         try:
             yield
-        except LostClassError as error:
+        except UnscoredError as error:
             self.state.status = Status("stopped", str(error), self.state.status.signal)
 
     def preview_if_due(self) -> None:
@@ -102,7 +105,7 @@ class Validator:
     def finish(self) -> None:
         """Do whichever of the three this step has not had."""
         state = self.state
-        with self._stopping_at_lost_class():
+        with self._stopping_if_unscored():
             if self.validators and state.validated_at != state.step:
                 self.validate()
             if self.testers and state.tested_at != state.step:
@@ -114,12 +117,25 @@ class Validator:
         """Score the validation sets, and call the plugins. One that does not steer leaves no trace in the model."""
         state = self.state
         with nullcontext() if steers else state.inventory.preserved():
+            for evaluator in self.validators:
+                evaluator.never_scored = self.log.never_scored
             scores = evaluate(state, self.validators)
+            self._tell_of_spoiled(scores)
             scores.steers, state.validated_at = self._is_complete(scores) and steers, state.step
             if scores.steers:
                 state.scores.update(scores)
             state.call_hook("on_validation", scores)
         return scores
+
+    def _tell_of_spoiled(self, scores: Scores) -> None:
+        """Say once why a score is missing."""
+        if scores.spoiled and not self._told_of_spoiled:
+            self._told_of_spoiled, (name, samples) = True, next(iter(scores.spoiled.items()))
+            self.state.say(
+                f"At step {self.state.step} {name} is missing, because the model's output cannot be scored for "
+                f"{format_names(sorted(samples), 3)}. A missing score is never best, and training goes on. "
+                "run.problems() gives the reasons."
+            )
 
     def _is_complete(self, scores: Scores) -> bool:
         """Whether a validation counts. One that does not is marked in `scores` and in the history."""
@@ -160,7 +176,8 @@ def record_baseline(validator: Validator, baseline: nn.Module | Mapping[str, flo
     scores = Scores()
     if isinstance(baseline, nn.Module):
         for evaluator in [*validator.validators, *validator.testers]:
-            evaluator.score(baseline, scores, dist=state.dist)
+            with suppress(UnscoredError):  # The run's first validation or test says why.
+                evaluator.score(baseline, scores, dist=state.dist)
     else:
         scores.update(baseline)
     if writer:

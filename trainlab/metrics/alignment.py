@@ -47,7 +47,15 @@ def order_sources(clean: np.ndarray, estimate: np.ndarray) -> tuple[list[int], b
     """The estimate's row for each of the (sources, time) of `clean`, and whether that order is plainly better."""
     from scipy.optimize import linear_sum_assignment
 
-    table = _sdr(np.einsum("it,jt->ij", _unit(clean), _unit(estimate)))
+    count, length = clean.shape
+    sums, products = np.zeros(2 * count), np.zeros((2 * count, 2 * count))
+    for start in range(0, length, 2**18):
+        block = np.concatenate([side[:, start : start + 2**18] for side in (clean, estimate)], dtype=float)
+        block = np.nan_to_num(block, copy=False, posinf=0, neginf=0)
+        sums, products = sums + block.sum(1), products + np.einsum("it,jt->ij", block, block)
+    products -= np.outer(sums, sums) / length
+    norms = np.sqrt(products.diagonal().clip(0)) + 1e-30
+    table = _sdr((products / np.outer(norms, norms))[:count, count:])
     rows, order = linear_sum_assignment(table, maximize=True)
     return order.tolist(), bool(table[rows, order].mean() > max(table.diagonal().mean() + 3, -6))
 

@@ -45,9 +45,10 @@ class ClassScores:
             np.arange(len(self.classes)),
         )
         said = logits > 0 if labels.ndim > 1 else logits.argmax(1)[:, None] == numbers
+        said[garbled := np.isnan(logits).any(1)] = False
         true = labels > 0.5 if labels.ndim > 1 else labels[:, None] == numbers
         self._counts += [(said & true).sum(0), said.sum(0), true.sum(0)]
-        self._right, self._seen = self._right + int((said == true).all(1).sum()), self._seen + len(labels)
+        self._right, self._seen = self._right + int(((said == true).all(1) & ~garbled).sum()), self._seen + len(labels)
 
     def compute(self) -> dict[str, float]:
         """The scores over all the batches."""

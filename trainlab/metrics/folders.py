@@ -11,6 +11,7 @@ import os
 import re
 import statistics
 import sys
+import tempfile
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -21,13 +22,13 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from ..audio.io import AudioError, cancellation, power_of, read_audio, resample
+from ..audio.io import AudioError, audio_info, cancellation, power_of, read_audio, read_blocks, resample
 from ..audio.pairing import pair_folders
 from ..errors import TrainlabError, TrainlabWarning
 from . import pool
 from .alignment import match_sources
-from .audio_inputs import SignalMetric
-from .base import Metric, Score
+from .audio_inputs import MOST_IN_MEMORY, SignalMetric, scratch_array
+from .base import Metric, Score, judged
 from .intelligibility import STOI
 from .quality import PESQ, pesq_available
 from .ratios import SISDR
@@ -95,24 +96,42 @@ class FolderScores:
         if delays := [1000 * file.delay for file in self.files if file.delay]:
             undone = "which was undone" if self.aligned else "which lowers their scores; --align (align=True) undoes it"
             parts += [f"{len(delays):,} have a delay, typically of {statistics.median(delays):.3g} ms, {undone}"]
+        if spoiled := sum(any(score.spoiled for score in file.scores.values()) for file in self.files):
+            parts += [
+                f"A mean is missing because {spoiled:,} clean file(s) have no estimate that can be scored. Mend those, "
+                "or take their clean files out of the folder"
+            ]
         return " ".join(f"{part}." for part in [*parts, *self.remarks])
 
     @staticmethod
     def _has_score(file: FileScores) -> bool:
         return any(score.problem is None for score in file.scores.values())
 
-    def _present(self, name: str) -> list[float]:
-        return [file.scores[name].value for file in self.files if file.scores[name].problem is None]
+    def _column(self, name: str) -> list[Score]:
+        """A metric's scores for the files that count."""
+        return [score for file in self.files if (score := file.scores[name]).spoiled or score.problem is None]
 
     @property
     def mean(self) -> dict[str, float]:
-        """Each metric's mean over the files that have it; NaN if none does."""
-        return {name: statistics.fmean(self._present(name) or [math.nan]) for name in self.metrics}
+        """Each metric's mean over the files that can be scored. NaN if there is none, or an estimate is spoiled."""
+        return {
+            name: statistics.fmean([score.value for score in self._column(name)] or [math.nan]) for name in self.metrics
+        }
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """How many files each mean covers."""
+        return {name: len(self._column(name)) for name in self.metrics}
 
     @property
     def left_out(self) -> dict[str, int]:
-        """How many files each mean leaves out."""
-        return {name: len(self.files) - len(self._present(name)) for name in self.metrics}
+        """How many files each mean leaves out, because no estimate could be scored on them."""
+        return {name: len(self.files) - count for name, count in self.counts.items()}
+
+    @property
+    def spoiled(self) -> dict[str, int]:
+        """How many files make each mean missing, because their estimates are missing or cannot be scored."""
+        return {name: sum(score.spoiled for score in self._column(name)) for name in self.metrics}
 
     def to_json(self) -> dict[str, Any]:
         """An object for `json.dumps`: unrounded, with None for a missing score."""
@@ -123,18 +142,22 @@ class FolderScores:
         return {
             "files": rows,
             "mean": {name: _or_null(value) for name, value in self.mean.items()},
+            "counts": self.counts,
             "left_out": self.left_out,
+            "spoiled": self.spoiled,
             "notes": {file.sample: file.note for file in self.files if file.note},
             "setting": self.setting,
         }
 
     def table(self) -> str:
-        """A table for people: a row for each file, the means, how many files they leave out, and the setting."""
+        """A table for people: a row for each file, the means, how many files they cover, and the setting."""
         rows = [["sample", *self.metrics, ""]]
         for file in self.files:
             remark = _printable("; ".join(filter(None, [file.problem, file.note])))
             rows.append([_printable(file.sample), *(_cell(score.value) for score in file.scores.values()), remark])
         rows.append(["mean", *map(_cell, self.mean.values()), ""])
+        rows.append(["files covered", *map(str, self.counts.values()), ""])
+        rows += [["spoiled", *map(str, self.spoiled.values()), ""]] * any(self.spoiled.values())
         rows.append([f"left out of {len(self.files)}", *map(str, self.left_out.values()), ""])
         first, *widths = (max(map(len, column)) for column in list(zip(*rows, strict=True))[:-1])
         lines = ([name.ljust(first), *map(str.rjust, cells, widths), remark] for name, *cells, remark in rows)
@@ -149,28 +172,74 @@ def _score_one(metric: Metric, estimate: np.ndarray, clean: np.ndarray, rate: in
         metric = metric.at_rate(rate) if isinstance(metric, SignalMetric) else metric
     except TrainlabError as error:
         return Score.missing(str(error))
-    return metric.score(estimate, clean)
+    return judged(metric.score, estimate, clean)
 
 
 def _unscored(sample: str, problem: str, metrics: Sequence[Metric]) -> FileScores:
     return FileScores(sample, {metric.name: Score.missing(problem) for metric in metrics})
 
 
+def _spoiled(problem: str, clean: np.ndarray, rate: int, metrics: Sequence[Metric]) -> dict[str, Score]:
+    """The scores of a clean recording without a usable estimate: spoiled, unless no estimate would have had one."""
+    reference = clean[0] if len(clean) == 1 else clean
+
+    def can_be_scored(metric: Metric) -> bool:
+        score = _score_one(metric, reference, reference, rate)
+        return score.spoiled or score.problem is None
+
+    return {metric.name: Score(math.nan, problem, can_be_scored(metric)) for metric in metrics}
+
+
+def _stacked(rows: Sequence[np.ndarray]) -> np.ndarray:
+    if len(rows) == 1:
+        return rows[0][None]
+    return np.stack(rows, out=scratch_array((len(rows), len(rows[0])), rows[0].dtype))
+
+
+def _read_file(path: Path, rate: int | None, mixed: bool) -> tuple[np.ndarray, int]:
+    """A file's channels, or their mix. A long one is decoded in blocks, into a temporary file."""
+    info, powers = audio_info(path), np.zeros(2)
+    rate = rate or info.sample_rate
+
+    def mix(channels: np.ndarray) -> np.ndarray:
+        if len(channels) == 1 or not mixed:
+            return channels
+        mean = channels.mean(0, keepdims=True)
+        powers[:] += power_of(channels), power_of(mean)
+        return mean
+
+    if info.frames * info.channels * max(1, rate / info.sample_rate) <= MOST_IN_MEMORY:
+        signals = mix(read_audio(path, mono=False)[0])
+        length, signals = signals.shape[1], resample(signals, info.sample_rate, rate)
+    else:
+        with tempfile.TemporaryFile() as file:
+            for block in read_blocks(path, rate, mono=False):
+                file.write(mix(block).T.tobytes())
+            file.flush()
+            signals = np.asarray(np.memmap(file, np.float32, "c")).reshape(-1, 1 if mixed else info.channels).T
+        length = signals.shape[1]
+    if words := cancellation(*powers / max(length, 1)):
+        raise AudioError(words, path)
+    return signals, rate
+
+
 def _read(paths: Sequence[Path], rate: int | None, as_sources: bool) -> tuple[np.ndarray, int]:
     """The mono mix of each file, or one file's channels if they are sources, as (signals, time)."""
     signals = []
     for path in paths:
-        channels, own = read_audio(path, mono=False)
-        if len(channels) > 1 and not (as_sources and len(paths) == 1):
-            mix = channels.mean(0, keepdims=True)
-            if words := cancellation(*(power_of(side) / max(side.shape[1], 1) for side in (channels, mix))):
-                raise AudioError(words, path)
-            channels = mix
-        signals.append(resample(channels, own, rate := rate or own))
+        channels, rate = _read_file(path, rate, mixed=not (as_sources and len(paths) == 1))
+        signals.append(channels)
     length = min(lengths := [signal.shape[1] for signal in signals])
     if max(lengths) - length > _TRIM_SECONDS * (rate or 0):
         raise AudioError("it is shorter than the other sources of its mixture", paths[lengths.index(length)])
-    return np.concatenate([signal[:, :length] for signal in signals]), rate or 0
+    return _stacked([row[:length] for signal in signals for row in signal]), rate or 0
+
+
+def _without_estimate(sample: str, path: Path, problem: str, metrics: Sequence[Metric], best_order: bool) -> FileScores:
+    try:
+        return FileScores(sample, _spoiled(problem, *_read([path], None, best_order), metrics))
+    except AudioError:
+        return _unscored(sample, problem, metrics)
 
 
 def _score_pair(
@@ -178,38 +247,41 @@ def _score_pair(
 ) -> FileScores:
     try:
         clean, rate = _read([pair[1] for pair in paths], None, best_order)
-        estimate, _ = _read([pair[0] for pair in paths], rate, best_order)
     except AudioError as error:
         return _unscored(sample, str(error).removesuffix("."), metrics)
+    try:
+        estimate, _ = _read([pair[0] for pair in paths], rate, best_order)
+    except AudioError as error:
+        return FileScores(sample, _spoiled(str(error).removesuffix("."), clean, rate, metrics))
     if len(clean) != len(estimate) or (best_order and len(clean) == 1):
-        return _unscored(
-            sample, f"{len(estimate)} estimated and {len(clean)} clean source(s) cannot be ordered", metrics
-        )
+        problem = f"{len(estimate)} estimated and {len(clean)} clean source(s) cannot be ordered"
+        if len(clean) == 1:
+            return _unscored(sample, problem, metrics)
+        return FileScores(sample, _spoiled(problem, clean, rate, metrics))
     order, delays = match_sources(clean, estimate, rate)
-    notes, estimate, delay = [], estimate[order], int(max(delays, key=abs))
+    notes, estimate, delay = [], _stacked([estimate[row] for row in order]), int(max(delays, key=abs))
     if delay:
         words = f"the estimate is {abs(delay) / rate * 1000:.3g} ms {'late' if delay > 0 else 'early'}"
         notes.append(f"{words} (a delay of {' and '.join(map(str, delays))} samples){', which was undone' * align}")
     lengths = f"{clean.shape[1] / rate:.2f} s clean, {estimate.shape[1] / rate:.2f} s estimated"
-    gaps = [estimate.shape[1] - clean.shape[1]]
+    gaps, whole = [estimate.shape[1] - clean.shape[1]], clean
     if align:  # the estimate may have grown by its delay, or lost as much at its other end
         starts = delays + (skipped := max(-delays.min(), 0))
         left = max(estimate.shape[1] - starts.max(), 0)
         clean, estimate = (
             clean[:, skipped:],
-            np.stack([row[at:][:left] for row, at in zip(estimate, starts, strict=True)]),
+            _stacked([row[at:][:left] for row, at in zip(estimate, starts, strict=True)]),
         )
         gaps.append(estimate.shape[1] - clean.shape[1])
     if (extra := min(gaps, key=abs) / rate) and abs(extra) <= _TRIM_SECONDS:
         notes.append(
             f"trimmed {abs(extra) * 1000:.3g} ms from the end of the {'estimate' if extra > 0 else 'clean file'}"
         )
-    length = min(clean.shape[1], estimate.shape[1])
-    clean, estimate = clean[:, :length], estimate[:, :length]
     if abs(extra) > _TRIM_SECONDS:
-        scores = _unscored(sample, f"the lengths differ: {lengths}", metrics).scores
+        scores = _spoiled(f"the lengths differ: {lengths}", whole, rate, metrics)
     else:
-        sides = [side[0] if len(side) == 1 else side for side in (estimate, clean)]
+        length = min(clean.shape[1], estimate.shape[1])
+        sides = [side[0, :length] if len(side) == 1 else side[:, :length] for side in (estimate, clean)]
         scores = {metric.name: _score_one(metric, sides[0], sides[1], rate) for metric in metrics}
     return FileScores(sample, scores, "; ".join(notes) or None, rate, delay / rate)
 
@@ -267,11 +339,12 @@ def score_folders(
     names = [metric.name for metric in metrics]
     if not names or len(set(names)) < len(names):
         raise TrainlabError(f"Give one or more metrics with different names, not {names}.")
-    files = [_unscored(name, f"unpaired: no estimate in {estimate_dir}", metrics) for name in pairing.only_second]
-    files += [_unscored(name, f"unpaired: no clean file in {clean_dir}", metrics) for name in pairing.only_first]
+    files = [_unscored(name, f"unpaired: no clean file in {clean_dir}", metrics) for name in pairing.only_first]
+    lacking = dict.fromkeys(pairing.only_second, f"unpaired: no estimate in {estimate_dir}")
     for estimates, cleans in pairing.ambiguous:
         problem = f"ambiguous: clean {' or '.join(cleans)} with estimate {' or '.join(estimates)}"
-        files += [_unscored(name, problem, metrics) for name in cleans + estimates]
+        lacking |= dict.fromkeys(cleans if len(cleans) == 1 else (), problem)
+        files += [_unscored(name, problem, metrics) for name in estimates + cleans * (len(cleans) > 1)]
     cleans_at, estimates_at = Path(clean_dir).expanduser(), Path(estimate_dir).expanduser()
     incomplete = {_SOURCE.sub("", name) for name in pairing.unpaired} if best_order else set()
     samples = _by_sample(pairing.pairs, best_order)
@@ -280,6 +353,10 @@ def score_folders(
         pool.submit(_score_pair, name, [(estimates_at / a, cleans_at / b) for a, b in own], metrics, align, best_order)
         for name, own in samples.items()
         if name not in incomplete
+    ]
+    futures += [
+        pool.submit(_without_estimate, name, cleans_at / name, problem, metrics, best_order)
+        for name, problem in lacking.items()
     ]
     try:
         with tqdm(futures, "Scoring", unit="file", leave=False, delay=1, disable=not sys.stderr.isatty()) as bar:

@@ -14,7 +14,7 @@ import numpy as np
 import scipy.fft
 from numpy.lib.stride_tricks import as_strided
 
-from .audio_inputs import SignalMetric
+from .audio_inputs import SignalMetric, scratch_array
 from .base import Score
 
 _RATE = 10000
@@ -50,17 +50,17 @@ def _to_10khz(signal: np.ndarray, rate: int, dtype: type) -> np.ndarray:
     shift = -math.frexp(max(signal.max(), -signal.min()))[1]
     gain = signal.dtype.type(2.0 ** min(shift, np.finfo(signal.dtype).maxexp - 1))
     if rate == _RATE:
-        return (signal * gain).astype(dtype)
+        return np.multiply(signal, gain, out=scratch_array(signal.shape, dtype), casting="same_kind")
     step, width, groups = _polyphase(rate, dtype)
     # Products this small stay on the calling thread: BLAS neither competes with training nor changes its sums.
     most_rows = max(1, 2**18 // groups[0][1].size)
     needed = math.ceil(len(signal) / step)
     stacks = math.ceil(needed / most_rows)
     rows, lead = math.ceil(needed / stacks), -groups[0][0]
-    padded: np.ndarray = np.empty((stacks * rows + 2) * step, dtype)
+    padded = scratch_array(((stacks * rows + 2) * step,), dtype)
     padded[:lead] = padded[lead + len(signal) :] = 0
     np.multiply(signal, gain, out=padded[lead : lead + len(signal)], casting="same_kind")
-    result: np.ndarray = np.empty((stacks, rows, width), dtype)
+    result = scratch_array((stacks, rows, width), dtype)
     for index, (first, matrix) in enumerate(groups):
         view = padded[lead + first :][: stacks * rows * step].reshape(stacks, rows, step)[..., : len(matrix)]
         np.matmul(view, matrix, out=result[..., index * _COLUMNS : (index + 1) * _COLUMNS])
@@ -76,7 +76,9 @@ def _hops(signal: np.ndarray) -> np.ndarray:
 
 
 def _speech_frames(clean: np.ndarray) -> np.ndarray:
-    halves = np.einsum("ij,kj->ki", np.square(_hops(clean)), np.square(_WINDOW, dtype=clean.dtype))
+    hops, window = _hops(clean), np.square(_WINDOW, dtype=clean.dtype)
+    blocks = (hops[start : start + 8192] for start in range(0, max(len(hops), 1), 8192))
+    halves = np.concatenate([np.einsum("ij,kj->ki", np.square(block), window) for block in blocks], axis=1)
     energy = halves[0, :-1] + halves[1, 1:]
     return np.flatnonzero(energy > 1e-4 * energy.max(initial=0))
 
@@ -84,13 +86,12 @@ def _speech_frames(clean: np.ndarray) -> np.ndarray:
 def _envelopes(signal: np.ndarray, kept: np.ndarray) -> np.ndarray:
     """Band magnitudes, of shape (frames, bands), of the `kept` frames after joining."""
     hops, (rising, falling) = _hops(signal), _WINDOW.astype(signal.dtype)
-    joined = hops[kept] * rising
-    joined[1:] += hops[kept[:-1] + 1] * falling
     power = np.empty((len(kept) - 1, _BANDS), signal.dtype)
     frames = np.zeros((min(len(power), 512), 4, _HOP), signal.dtype)
     for start in range(0, len(power), 512):
-        part = joined[start : start + 513]
-        count = len(part) - 1
+        part = hops[kept[start : start + 513]] * rising
+        count, first = len(part) - 1, int(start == 0)
+        part[first:] += hops[kept[start + first - 1 : start + count] + 1] * falling
         np.multiply(part[:-1], rising, out=frames[:count, 0])
         np.multiply(part[1:], falling, out=frames[:count, 1])
         spectrum = scipy.fft.rfft(frames[:count].reshape(count, -1), workers=1).view(signal.dtype)

@@ -11,6 +11,7 @@ import io
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -68,7 +69,7 @@ def audio_media(
     return Media("audio", ".wav", functools.partial(_encode, clip, sample_rate), about)
 
 # %% ../../nbs/metrics/previews.ipynb #b470b886
-_MOST_SECONDS = 120  # of a clip; a player shows no more
+_MOST_SECONDS = 120  # A player shows no more of a clip. Its scores are those of the whole.
 
 
 def _by_source(clips: dict[str, np.ndarray], best_order: bool) -> dict[str, np.ndarray]:
@@ -123,8 +124,7 @@ class AudioPreviews(Plugin):
         if "target" in texts or ("target" in first_rows and not first_rows["target"].is_floating_point()):
             first_rows.pop("output", None)  # it holds scores of classes, however many there are
         found = {role: as_clip(value) for role, value in first_rows.items()}
-        most = _MOST_SECONDS * self.sample_rate
-        clips = {role: clip[..., :most].copy() for role, clip in found.items() if clip is not None}
+        clips = {role: clip for role, clip in found.items() if clip is not None}
         clips = _by_source(clips, any(getattr(metric, "best_order", None) for metric in self.metrics))
         media = {role: self._scored(role, clips) for role in clips}
         if "output" in texts:
@@ -144,4 +144,5 @@ class AudioPreviews(Plugin):
     def _scored(self, role: str, clips: Mapping[str, np.ndarray]) -> Media:
         side, space, number = role.partition(" ")
         target = None if side == "target" else clips.get(f"target{space}{number}")
-        return audio_media(clips[role], self.sample_rate, target, self.metrics)
+        played = audio_media(clips[role][..., : _MOST_SECONDS * self.sample_rate], self.sample_rate)
+        return replace(played, about=audio_media(clips[role], self.sample_rate, target, self.metrics).about)

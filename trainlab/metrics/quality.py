@@ -8,6 +8,8 @@ __all__ = ['PESQ_MAX_SECONDS', 'pesq_available', 'PESQ', 'pesq']
 # %% ../../nbs/metrics/quality.ipynb #6924c814
 import ctypes
 import importlib.util
+import itertools
+import math
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,7 @@ import numpy as np
 from ..audio.io import resample
 from ..errors import require, unknown_name
 from .audio_inputs import SignalMetric
-from .base import Score
+from .base import Score, judged
 from .pool import WorkerError, run_isolated
 
 # %% ../../nbs/metrics/quality.ipynb #f5e5dcf9
@@ -50,17 +52,27 @@ def _count_utterances(clean: np.ndarray, estimate: np.ndarray, rate: int, mode: 
     return findings[0]
 
 
-def _run_pesq(clean: np.ndarray, estimate: np.ndarray, rate: int, mode: str) -> Score:
-    """Runs in a worker."""
+def _run_pesq(clean: np.ndarray, estimate: np.ndarray, rate: int, mode: str) -> Score | None:
+    """Runs in a worker. None if there are too many utterances."""
     package = require("pesq", "pesq")
     if len(clean) > _SAFE_SECONDS * rate and _count_utterances(clean, estimate, rate, mode) >= _TABLE_SIZE:
-        return Score.missing(f"too long for PESQ: {_TABLE_SIZE} or more utterances")
+        return None
     try:
         return Score(package.pesq(rate, clean, estimate, mode))
     except package.NoUtterancesError:
         return Score.missing("PESQ found no speech: the clean signal is silent or its sounds are too short")
     except ValueError:  # how the wrapper reports a score of NaN
         return Score.missing("PESQ gave NaN: one signal is silent beside the other")
+
+# %% ../../nbs/metrics/quality.ipynb #d0a63f8d
+def _pieces(clean: np.ndarray, rate: int) -> list[slice]:
+    count, frame = math.ceil(len(clean) / ((_SAFE_SECONDS - 2) * rate)), rate // 50
+    cuts = [0]
+    for number in range(1, count):
+        first = number * len(clean) // count - 50 * frame
+        powers = np.square(clean[first : first + 100 * frame]).reshape(100, frame).sum(1)
+        cuts.append(first + int(powers.argmin()) * frame + frame // 2)
+    return [slice(*ends) for ends in itertools.pairwise([*cuts, len(clean)])]
 
 # %% ../../nbs/metrics/quality.ipynb #9c56ed7b
 def pesq_available() -> bool:
@@ -95,27 +107,43 @@ class PESQ(SignalMetric):
         return f"PESQ is {band}, at {self._rate // 1000} kHz"
 
     def measure(self, clean: np.ndarray, estimate: np.ndarray) -> Score:
-        """The PESQ of one channel."""
-        seconds = len(clean) / self.sample_rate
-        if seconds < 0.25:
+        """The PESQ of one channel. That of a long one is the mean of its pieces that hold speech, by their lengths."""
+        if len(clean) < 0.25 * self.sample_rate:
             return Score.missing("too short for PESQ: under 0.25 s")
-        if seconds > PESQ_MAX_SECONDS:
-            return Score.missing(f"too long for PESQ: over {PESQ_MAX_SECONDS} s")
-        if (rate := self._rate) != self.sample_rate:
+        if len(clean) <= PESQ_MAX_SECONDS * self.sample_rate and (whole := self._at_once(clean, estimate)):
+            return whole
+        pieces, scored = _pieces(clean, self.sample_rate), []
+        powers = [float(clean[piece].var()) for piece in pieces]
+        for piece, power in zip(pieces, powers, strict=True):
+            if power < 1e-4 * max(powers):  # This is a pause, which PESQ would turn up to the level of speech.
+                continue
+            score = judged(self.score, estimate[piece], clean[piece])
+            if score.spoiled:
+                return Score.missing(f"{score.problem} (from {piece.start / self.sample_rate:.0f} s)")
+            scored += [] if score.problem else [(score.value, piece.stop - piece.start)]
+        if not scored:
+            return Score.missing("PESQ found no speech in any piece")
+        values, lengths = zip(*scored, strict=True)
+        return Score(np.average(values, weights=lengths))
+
+    def _at_once(self, clean: np.ndarray, estimate: np.ndarray) -> Score | None:
+        """None if the clip is too long for the library."""
+        seconds, rate = len(clean) / self.sample_rate, self._rate
+        if rate != self.sample_rate:
             clean, estimate = (resample(signal, self.sample_rate, rate) for signal in (clean, estimate))
         try:
             return run_isolated(
                 "trainlab.metrics.quality:_run_pesq", clean, estimate, rate, self.mode, timeout=60 + 2 * seconds
             )
         except WorkerError as error:
-            return Score.missing(f"too long for PESQ, which {error}" if seconds > _SAFE_SECONDS else f"PESQ {error}")
+            return None if seconds > _SAFE_SECONDS else Score.missing(f"PESQ {error}")
 
 
 def pesq(clean: Any, estimate: Any, sample_rate: int, mode: str = "wb") -> Any:
     """PESQ at any rate: a float for one signal, an array for a batch, and NaN where unscorable.
 
     Args:
-        clean: The clean speech, an array or a tensor of shape (time,) or (..., time), from 0.25 to 120 seconds long.
+        clean: The clean speech, an array or a tensor of shape (time,) or (..., time), at least 0.25 seconds long.
         estimate: The speech to score, of the same shape.
         sample_rate: The rate of both, in hertz. They are resampled to 16 kHz, except for narrow band at 8 kHz.
         mode: "wb" for wide band (P.862.2), or "nb" for narrow band (P.862.1).

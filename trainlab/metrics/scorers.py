@@ -20,14 +20,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..data.structure import CPU, concatenated, detached, leaves_of, select_rows, to_device, unsound_rows
+from ..data.stand_ins import scores_of_stand_ins
+from ..data.structure import CPU, detached, leaves_of, select_rows, tensors_in, to_device
 from ..errors import TrainlabError, TrainlabWarning
 from ..loop.evaluation import pieces
 from ..loop.plugins import Plugin, TrainState
-from ..loop.scores import Problem, Scores
+from ..loop.scores import Problem, Scores, UnscoredError
 from ..loop.step import Step
 from ..loop.triggers import Every, Interval
 from .base import Metric, Score
+from .joining import Pair, end_to_end, is_mean, pools, ragged_axes, rows_of, stacked
 from ..store.writer import Rows
 
 # %% ../../nbs/metrics/scorers.ipynb #16b11e16
@@ -66,7 +68,10 @@ class _OwnScorer(_Scorer):
         for _ in range(how_many):
             sample, future = self.waiting.popleft()
             score = future.result()
-            self.scores.add(f"{self.prefix}/{self.name}", [sample], [score.value], reasons=[score.problem])
+            if score.spoiled:
+                self.scores.spoil(f"{self.prefix}/{self.name}", [sample], score.problem)
+            else:
+                self.scores.add(f"{self.prefix}/{self.name}", [sample], [score.value], reasons=[score.problem])
 
 # %% ../../nbs/metrics/scorers.ipynb #80f03b22
 def _array(value: Any) -> np.ndarray:
@@ -77,143 +82,146 @@ def _named(given: Any, name: str) -> dict[str, np.ndarray]:
     return {key: _array(value) for key, value in (given if isinstance(given, Mapping) else {name: given}).items()}
 
 
-def _end_to_end(outputs: Sequence[Any], targets: Sequence[Any]) -> tuple[Any, Any]:
-    """Sequences of labels, each a batch of one, as one long sequence. Raises for anything else."""
-    lengths = [target.shape[1] for target in targets]
-    axis = next(axis for axis in (1, -1) if [output.shape[axis] for output in outputs] == lengths)
-    if targets[0].is_floating_point():
-        raise TypeError("These are recordings, and their mean is what is meant.")
-    return torch.cat([*outputs], axis), torch.cat([*targets], 1)
+def _is_finite(values: Mapping[str, np.ndarray]) -> bool:
+    return all(np.isfinite(value).all() for value in values.values())
 
 
 class _FunctionScorer(_Scorer):
     whole_set = True
     MOST_KEPT = 2**30  # bytes
+    MOST_TRIED = 24  # samples
 
     def begin(self, scores: Scores, prefix: str) -> None:
         super().begin(scores, prefix)
         self.kept: list[tuple[Any, Any, Sequence[str]]] | None = []  # None while batches are scored as they come
         self.size, self.device = 0, CPU
+        self.names: dict[str, None] = {}  # of the scores that it has given
+        self.raised: list[tuple[str, str, bool]] = []  # each sample on which it raised, why, and if that was spoiled
+
+    def _values(self, output: Any, target: Any) -> dict[str, np.ndarray]:
+        return _named(self.metric(*to_device((output, target), self.device)), self.name)
 
     def update(self, output: Any, target: Any, samples: Sequence[str]) -> None:
+        tensors = [leaf for leaf in leaves_of((output, target)) if isinstance(leaf, torch.Tensor)]
+        self.device = tensors[0].device if tensors else self.device
         if self.kept == [] and self._is_per_sample(output, target, len(samples)):
             self.kept = None
         if self.kept is None:
             self._score_batch(output, target, samples)
             return
-        tensors = [leaf for leaf in leaves_of((output, target)) if isinstance(leaf, torch.Tensor)]
-        self.size += sum(one.nbytes for one in tensors)
-        self.device = tensors[0].device if tensors else self.device
+        self.size += sum(tensor.nbytes for tensor in tensors)
         output, target = to_device(detached((output, target)), CPU)
         self.kept.append((output, target, samples))
-        if self.size > self.MOST_KEPT:
-            self._score_kept_batches(f"its outputs and targets come to over {self.MOST_KEPT >> 20} MB")
+        if self.size > self.MOST_KEPT and sum(len(names) for _, _, names in self.kept) > 1:
+            if self._is_mean() is False:
+                raise self._refusal(f"its outputs and targets come to over {self.MOST_KEPT >> 20} MB")
+            self._score_kept_batches()
 
     def _is_per_sample(self, output: Any, target: Any, size: int) -> bool:
         """Whether its values follow the number of samples, which one more sample tells from the number of classes."""
         try:
             with warnings.catch_warnings(action="ignore"):
-                found = _named(self.metric(output, target), self.name)
+                found = self._values(output, target)
                 if not any(value.shape[:1] == (size,) for value in found.values()):
                     return False
-                more = (select_rows(part, [*range(size), 0], size) for part in (output, target))
-                return not all(
-                    value.shape[:1] != (size + 1,) for value in _named(self.metric(*more), self.name).values()
-                )
+                more = (select_rows([part], [*range(size), 0], size)[0] for part in (output, target))
+                return any(value.shape[:1] == (size + 1,) for value in self._values(*more).values())
         except Exception:  # which is for the whole set, or each sample, to show
             return False
 
+    def _spread_samples(self) -> list[Pair]:
+        """A few samples from all over the kept batches."""
+        places = [(batch, row) for batch in self.kept or () for row in range(len(batch[2]))]
+        chosen = (places[at] for at in np.linspace(0, len(places) - 1, min(len(places), self.MOST_TRIED), dtype=int))
+        return [rows_of(output, target, len(names), [row])[0] for (output, target, names), row in chosen]
+
+    def _is_mean(self) -> bool | None:
+        with warnings.catch_warnings(action="ignore"):
+            return is_mean(self._values, self._spread_samples())
+
+    def _refusal(self, why: str) -> UnscoredError:
+        return UnscoredError(
+            f"The metric {self.name} is not a mean over samples, and cannot be given the whole {self.prefix} set at "
+            f"once, because {why}. Have it return a value for each sample, or give an object with update, compute and "
+            "reset, as torchmetrics' are."
+        )
+
     def finish(self) -> None:
-        if not self.kept:
-            return
-        outputs, targets, names = zip(*self.kept, strict=True)
-        samples = [name for own in names for name in own]
-        if (whole := self._as_one(outputs, targets, [*map(len, names)])) is None:
-            one_by_one = len(samples) == len(names)  # as with whole recordings, whose mean is what is meant
-            self._score_kept_batches(None if one_by_one else "its batches differ in shape")
-            return
-        output, target = to_device(whole, self.device)
-        found = self._of_whole(output, target)
-        if found is None and 0 < len(unsound := unsound_rows({"output": output, "target": target}, len(samples))) < len(
-            samples
-        ):
-            rest = [row for row in range(len(samples)) if row not in unsound]
-            output, target = (select_rows([part], rest, len(samples))[0] for part in (output, target))
-            if found := self._of_whole(output, target):
-                self.scores.problems += [
-                    Problem(f"{self.prefix}/{name}", samples[row], "it is nan")
-                    for name in found
-                    for row in sorted(unsound)
-                ]
-                samples = [samples[row] for row in rest]
-        if found is None:
-            self._score_kept_batches(None)  # which names the samples at fault
-            return
-        for name, value in found.items():
-            if value.shape[:1] == (len(samples),) and self._is_per_sample(output, target, len(samples)):
-                self._add(name, value, samples)
-            else:
-                self.scores.set_whole(f"{self.prefix}/{name}", value)
-                if value.ndim == 1:
-                    self.scores[f"{self.prefix}/{name}"] = float(value.mean())
+        if self.kept:
+            self._score_whole(self.kept)
+        for sample, reason, spoiled in self.raised:
+            for name in self.names or [self.name]:
+                (self.scores.spoil if spoiled else self.scores.leave_out)(f"{self.prefix}/{name}", [sample], reason)
+        if self.raised:
+            warnings.warn(f"The metric {self.name} raised {self.raised[0][1]}.", TrainlabWarning, 1)
         self.kept = []
 
-    @staticmethod
-    def _as_one(outputs: Sequence[Any], targets: Sequence[Any], sizes: Sequence[int]) -> tuple[Any, Any] | None:
-        with suppress(RuntimeError, TypeError, ValueError):
-            return concatenated(outputs, sizes), concatenated(targets, sizes)
-        with suppress(RuntimeError, TypeError, AttributeError, IndexError, StopIteration):
-            return _end_to_end(outputs, targets) if set(sizes) == {1} else None
+    def _score_whole(self, kept: Sequence[tuple[Any, Any, Sequence[str]]]) -> None:
+        samples = [name for _, _, names in kept for name in names]
+        whole = stacked([batch[:2] for batch in kept], [len(names) for _, _, names in kept]) or self._joined(kept)
+        if whole is None:
+            return self._score_kept_batches()
+        try:
+            found, reason = self._values(*whole), "it is not finite for its set"
+        except Exception as error:
+            found, reason = {}, f"{type(error).__name__}: {error}"
+        failed = [name for name, value in found.items() if not value.ndim and not np.isfinite(value)]
+        per_sample = any(value.shape[:1] == (len(samples),) for value in found.values())
+        if per_sample and self._is_per_sample(*whole, len(samples)):
+            return self._score_kept_batches()
+        if (failed or not found) and self._is_mean() is not False:
+            return self._score_kept_batches()  # This names the samples at fault.
+        if not found:
+            warnings.warn(f"The metric {self.name} raised {reason}.", TrainlabWarning, 1)
+        for name, value in found.items():
+            self.scores.set_whole(f"{self.prefix}/{name}", value)
+            if value.ndim == 1:
+                self.scores.set_whole(f"{self.prefix}/{name}", np.asarray(value.mean()))
+        for name in failed if found else [self.name]:
+            self.scores.set_whole(f"{self.prefix}/{name}", np.asarray(math.nan))
+            self.scores.problems.append(Problem(f"{self.prefix}/{name}", "all", reason))
+
+    def _joined(self, kept: Sequence[tuple[Any, Any, Sequence[str]]]) -> Pair | None:
+        """Batches of different shapes as one long sample, or None if the mean over samples is what is meant."""
+        samples = [pair for output, target, names in kept for pair in rows_of(output, target, len(names))]
+        a_mean = self._is_mean()
+        if a_mean and tensors_in(kept[0][1]):  # These are recordings, and each counts once.
+            return None
+        with suppress(RuntimeError, ValueError, IndexError), warnings.catch_warnings(action="ignore"):
+            if pools(self._values, self._spread_samples(), axes := ragged_axes(samples)):
+                return end_to_end(samples, axes)
+        if a_mean is False:
+            raise self._refusal("its batches differ in shape")
         return None
 
-    def _of_whole(self, output: Any, target: Any) -> dict[str, np.ndarray] | None:
-        """The values for the whole set, or None if the metric raises or is not finite."""
-        try:
-            found = _named(self.metric(output, target), self.name)
-        except Exception:
-            return None
-        return None if any(value.ndim == 0 and not np.isfinite(value) for value in found.values()) else found
-
-    def _score_kept_batches(self, why: str | None) -> None:
-        if why:
-            message = (
-                f"The metric {self.name} is the mean of its batches' values and not the whole set's, because {why}."
-            )
-            warnings.warn(f"{message} A torchmetrics object has no such limit.", TrainlabWarning, stacklevel=1)
+    def _score_kept_batches(self) -> None:
         kept, self.kept = self.kept or [], None
-        for output, target, samples in kept:
-            self._score_batch(to_device(output, self.device), to_device(target, self.device), samples)
-
-    def _add(self, name: str, values: np.ndarray, samples: Sequence[str]) -> None:
-        self.scores.add(
-            f"{self.prefix}/{name}", samples, values.reshape(len(values), -1).mean(1) if values.ndim > 1 else values
-        )
+        for batch in kept:
+            self._score_batch(*batch)
 
     def _score_batch(self, output: Any, target: Any, samples: Sequence[str]) -> None:
         try:
-            found = _named(self.metric(output, target), self.name)
-        except Exception as error:
-            self._failed(error, output, target, samples)
+            found, error = self._values(output, target), None
+        except Exception as raised:
+            found, error = {}, raised
+        if len(samples) > 1 and (error or not _is_finite(found)):
+            for pair, sample in zip(rows_of(output, target, len(samples)), samples, strict=True):
+                self._score_batch(*pair, [sample])
             return
+        possible: set[str] = set()  # the scores that another output would have
+        if error or not _is_finite(found):
+            with warnings.catch_warnings(action="ignore"):
+                for other in scores_of_stand_ins(self._values, output, target):
+                    possible |= {name for name, value in other.items() if np.isfinite(value).all()}
+        if error:
+            self.raised.append((samples[0], f"{type(error).__name__}: {error}", bool(possible)))
+        self.names |= dict.fromkeys(found)
         for name, values in found.items():
             if values.ndim > 1 and len(values) != len(samples):
-                reason = "it gives a matrix, which cannot be had from batches. Use a torchmetrics object"
-                self._failed(TrainlabError(reason), None, None, samples)
-            else:
-                self._add(name, values, samples)
-
-    def _failed(self, error: Exception, output: Any, target: Any, samples: Sequence[str]) -> None:
-        if len(samples) > 1 and all(
-            isinstance(part, torch.Tensor) and len(part) == len(samples) for part in (output, target)
-        ):
-            for row, sample in enumerate(samples):
-                self._score_batch(output[row : row + 1], target[row : row + 1], [sample])
-            return
-        reason = f"{type(error).__name__}: {error}"
-        warnings.warn(f"The metric {self.name} raised {reason}. Those samples are left out of it.", TrainlabWarning, 1)
-        self.scores.add(
-            f"{self.prefix}/{self.name}", samples, [math.nan] * len(samples), reasons=[reason] * len(samples)
-        )
+                raise self._refusal("it gives a matrix for each batch")
+            values = values.reshape(len(values), -1).mean(1) if values.ndim > 1 else values
+            reasons = [] if name in possible else ["it is not finite whatever the model gives"] * len(samples)
+            self.scores.add(f"{self.prefix}/{name}", samples, values, reasons=reasons)
 
 # %% ../../nbs/metrics/scorers.ipynb #a0d6482c
 class _WholeSetScorer(_Scorer):
@@ -228,21 +236,37 @@ class _WholeSetScorer(_Scorer):
 
     def begin(self, scores: Scores, prefix: str) -> None:
         super().begin(scores, prefix)
+        self.raised: list[tuple[Sequence[str], str]] = []  # the batches that only other outputs could be scored on
         self.metric.reset()
 
     def update(self, output: Any, target: Any, samples: Sequence[str]) -> None:
         if isinstance(output, torch.Tensor) and hasattr(self.metric, "to"):
             self.metric.to(output.device)
-        self.metric.update(output, target)
+        try:
+            self.metric.update(output, target)
+        except Exception as error:
+            if not (
+                self._is_bad(output) and any(True for _ in scores_of_stand_ins(self.metric.update, output, target))
+            ):
+                raise
+            self.raised.append((samples, f"{type(error).__name__}: {error}"))
+
+    @staticmethod
+    def _is_bad(output: Any) -> bool:
+        """Whether an output has NaN, inf or a constant row. Otherwise it is the metric that does not fit the model."""
+        rows = [tensor.reshape(len(tensor), -1) for tensor in tensors_in(output) if tensor.ndim]
+        return any(not own.isfinite().all() or (own.shape[1] > 1 and (own == own[:, :1]).all(1).any()) for own in rows)
 
     def finish(self) -> None:
         try:
             found = _named(self.metric.compute(), self.name)
         except (ValueError, RuntimeError) as error:
-            self.scores.add(f"{self.prefix}/{self.name}", ["all"], [math.nan], reasons=[str(error)])
-            return
+            self.scores.problems.append(Problem(f"{self.prefix}/{self.name}", "all", str(error)))
+            found = {self.name: np.asarray(math.nan)}
         for name, values in found.items():
-            self.scores.set_whole(f"{self.prefix}/{name}", values)
+            self.scores.set_whole(f"{self.prefix}/{name}", values * math.nan if self.raised else values)
+            for samples, reason in self.raised:
+                self.scores.spoil(f"{self.prefix}/{name}", samples, reason)
         self.metric.reset()
 
 # %% ../../nbs/metrics/scorers.ipynb #48704caa

@@ -33,6 +33,7 @@ class Digest:
     scores: dict[str, float] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)
     steered: bool = False
+    counts: dict[str, int] = field(default_factory=dict)  # how many samples each of the scores covers
 
     @property
     def live(self) -> bool:
@@ -59,9 +60,10 @@ def read_digest(folder: RunFolder) -> Digest:
             best, scores = queries.best_scores(history, line, monitor, mode)
             steered = any(event.kind in _STEERING for event in queries.events(history, None))
             scores = scores or history.values(line)
+            counts = {name: row["samples"] for name, row in queries.sample_counts(history, line, best).items()}
     except TrainlabError as error:
         return Digest("unreadable", str(error))
-    return Digest(status, about.get("reason"), position.step, best, monitor, mode, scores, options, steered)
+    return Digest(status, about.get("reason"), position.step, best, monitor, mode, scores, options, steered, counts)
 
 # %% ../../nbs/store/digests.ipynb #487539a1
 def stamp(folder: RunFolder) -> list[tuple[int, ...]]:

@@ -8,6 +8,7 @@ __all__ = ['REPEATS', 'RESULTS', 'SweepTrial', 'trial_name', 'beside', 'SweepFol
 # %% ../../nbs/store/sweeps.ipynb #7be06d0c
 import hashlib
 import json
+import math
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -50,7 +51,7 @@ def trial_name(options: Mapping[str, Any], prefix: str = "") -> str:
 _FORMAT = 1
 
 
-RESULTS = ["status", "score", "step", "best_step", "reason"]
+RESULTS = ["status", "score", "samples", "step", "best_step", "reason"]
 
 
 def beside(options: pd.DataFrame, results: pd.DataFrame) -> pd.DataFrame:
@@ -130,17 +131,18 @@ class SweepFolder:
         return self._digests.of(run) if (run := self.run_of(trial)).exists() else Digest("waiting")
 
     def table(self) -> pd.DataFrame:
-        """A row for each trial: its options, and its status, score, step, best_step and reason."""
+        """A row for each trial: its options, and its status, score, samples, step, best_step and reason."""
         live, trials = self.live, self.trials()
         results = []
         for trial in trials:
             digest, status = self.digest(trial), trial.status
             if status == "running" and (digest.status == "paused" or not live):
                 status = "paused" if live else "killed"
-            results.append((status, digest.score, digest.step, digest.best_step, trial.reason))
+            samples = digest.counts.get(str(digest.monitor))
+            results.append((status, digest.score, samples, digest.step, digest.best_step, trial.reason))
         names = pd.Index([trial.name for trial in trials], name="trial")
         options = pd.DataFrame([trial.options for trial in trials], names)
-        table = pd.DataFrame(results, names, RESULTS).astype({"score": float, "best_step": "Int64"})
+        table = pd.DataFrame(results, names, RESULTS).astype({"score": float, "samples": "Int64", "best_step": "Int64"})
         return beside(options, table)
 
     def monitor(self) -> tuple[str, str]:
@@ -155,6 +157,9 @@ def over_repeats(table: pd.DataFrame, mode: str = "min") -> pd.DataFrame:
     scores = table["score"].where(finished := table["status"] == "finished")
     labels = pd.Series([repr(row) for row in table[keys].values.tolist()], table.index)
     found = scores.groupby(labels, sort=False).agg(["mean", "std", "min", "max"])
+    spoiled = table["status"].isin(["failed", "pruned"]) | (finished & scores.isna())
+    found.loc[spoiled.groupby(labels, sort=False).any()] = math.nan  # The other repeats alone would flatter it.
+    found["samples"] = table["samples"].where(finished).groupby(labels, sort=False).min()
     found[["finished", "of"]] = finished.groupby(labels, sort=False).agg(["sum", "size"])
     options = table[keys].set_axis(pd.Index(labels))[~labels.duplicated().to_numpy()]
     found = beside(options, found)

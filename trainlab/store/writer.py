@@ -157,6 +157,11 @@ class Rows:
         for name, matrix in matrices.items():
             self.add("matrices", name, json.dumps(matrix.tolist()))
 
+    def add_counts(self, counts: Iterable[Sequence[Any]]) -> None:
+        """Add, for each of an evaluation's means, its name and the numbers of samples covered, left out and spoiled."""
+        for row in counts:
+            self.add("counts", *row)
+
     def samples(self, role: str, epoch: int, indexes: Sequence[int], values: Any) -> None:
         """Add the losses of a batch's samples."""
         self._samples[role].append((self.position.step, epoch, indexes, values))

@@ -129,7 +129,7 @@ class Sweep:
             self._ended.wait()
 
     def trials(self) -> pd.DataFrame:
-        """A row for each trial: its options, status, best score, step, best_step, and the reason if it ended badly."""
+        """A row for each trial: its options, status, best score, the samples in that, step, best_step and reason."""
         return self.folder.table()
 
     def summary(self) -> pd.DataFrame:

@@ -65,9 +65,11 @@ class Engine:
         )
         self.validator = Validator(state)
         if validates:
-            validators = [replace(one, retry=self.outages.retry) for one in components.validators]
+            monitor = components.monitor.name or ""
+            validators = [replace(one, retry=self.outages.retry, monitor=monitor) for one in components.validators]
+            testers = [replace(one, monitor="") for one in components.testers]
             every = (config.validate_every, config.test_every, config.preview_every)
-            self.validator = Validator(state, validators, components.testers, *every, log)
+            self.validator = Validator(state, validators, testers, *every, log)
         self.checkpointer = Checkpointer(components, state, goal)
         if self.validator.validators:
             self.checkpointer.edits.validate = self.validator.validate

@@ -15,19 +15,28 @@ from torch.utils.data import DataLoader
 from ..config import EvalSet
 from ..errors import TrainlabError
 from ..hunt.suspects import rank_scanned
-from ..loop.scores import Scores
+from ..loop.scores import Scores, UnscoredError
 from .build import eval_sets
 
 # %% ../../nbs/trainer/scan.ipynb #4477f99a
+def _tested(trainer: Any, one: EvalSet, checkpoint: str | int | None) -> Scores:
+    try:
+        return trainer.test(one, checkpoint=checkpoint)
+    except UnscoredError as error:  # A scan is how the lost samples are found, and it gives no mean.
+        if error.scores is None:
+            raise
+        return error.scores
+
+
 def _losses(trainer: Any, one: EvalSet, checkpoint: str | int | None) -> Scores:
     one = replace(one, metrics=(), subset=None)
     if type(one.dataset) is DataLoader and one.dataset.batch_sampler is not None:  # its sampler may skip samples
         loader = one.dataset
         one = replace(one, dataset=loader.dataset, batch_size=loader.batch_size, collate_fn=loader.collate_fn)
-    scores = trainer.test(one, checkpoint=checkpoint)
+    scores = _tested(trainer, one, checkpoint)
     unknown = all(len(names) == 1 for names, _ in scores.per_sample.get("test/loss", ()))
     if one.batch_size != 1 and (unknown or any(batch.doubt for _, batch, _ in scores.losses)):
-        scores = trainer.test(replace(one, batch_size=1), checkpoint=checkpoint)
+        scores = _tested(trainer, replace(one, batch_size=1), checkpoint)
     if not scores.per_sample and not scores.problems:
         raise TrainlabError("A scan ranks samples by their loss, and the step gives none for a single sample.")
     return scores

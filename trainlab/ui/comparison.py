@@ -67,8 +67,9 @@ def _ranked(digests: Mapping[str, Digest]) -> list[str]:
     name, mode = max(monitors, key=monitors.__getitem__, default=("train/loss", "min"))
 
     def badness(label: str) -> float:
-        value = digests[label].scores.get(name, math.nan)
-        return math.inf if math.isnan(value) else -value if mode == "max" else value
+        digest = digests[label]
+        value = digest.score if digest.monitor == name else digest.scores.get(name, math.nan)
+        return math.inf if not math.isfinite(value) else -value if mode == "max" else value
 
     return sorted((label for label, one in digests.items() if one.status != "unreadable"), key=badness)
 
@@ -78,9 +79,14 @@ def _score_table(digests: Mapping[str, Digest]) -> pd.DataFrame:
     for one in digests.values():
         names = held_out_names(one.scores) or one.scores.keys() & {"train/loss"}
         progress = {"status": one.status, "steps": one.step, "best step": one.best_step}
-        rows.append(progress | {name: one.scores[name] for name in names})
+        samples = {"samples": one.counts[str(one.monitor)]} if one.monitor in one.counts else {}
+        rows.append(progress | samples | {name: one.scores[name] for name in names})
     table = pd.DataFrame(rows or {"status": [], "steps": [], "best step": []}, pd.Index(list(digests), name="run"))
-    return table.astype({"best step": "Int64"})
+    for name in held_out_names(table.columns):  # A score has a count of its own where that differs.
+        if any(one.counts.get(name) not in (None, one.counts.get(str(one.monitor))) for one in digests.values()):
+            counts = pd.Series([one.counts.get(name) for one in digests.values()], table.index, "Int64")
+            table.insert(list(table).index(name) + 1, f"{name} samples", counts)
+    return table.astype({name: "Int64" for name in ("best step", "samples") if name in table})
 
 
 def _course(run: Any) -> dict[str, str]:

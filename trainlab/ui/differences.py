@@ -44,6 +44,7 @@ def paired_interval(first: pd.DataFrame, second: pd.DataFrame, confidence: float
 
 # %% ../../nbs/ui/differences.ipynb #2230be5e
 _COLUMNS = ["first", "second", "difference", "low", "high", "clips", "verdict", "note"]
+_MISSING = "A run has no mean, as when its output for a clip cannot be scored. run.problems() says why."
 _NOT_BY_CLIP = "It was not recorded for each clip, so it has no interval."
 
 
@@ -64,12 +65,14 @@ def differences(
     if not 0 < confidence < 1:
         raise TrainlabError(f"confidence={confidence!r} must be between 0 and 1, such as 0.95.")
     ours, theirs = ({} if digest.best_step is None else digest.scores for _, digest in (first, second))
-    rows = {}
+    rows: dict[str, dict[str, Any]] = {}
     for name in held_out_names(name for name in ours if name in theirs):
         one, other = _by_clip(*first, name), _by_clip(*second, name)
         if one is None or other is None:
             means = {"first": ours[name], "second": theirs[name], "difference": theirs[name] - ours[name]}
-            rows[name] = means | {"note": _NOT_BY_CLIP}
+            rows[name] = means | {"note": _MISSING if math.isnan(means["difference"]) else _NOT_BY_CLIP}
+            if (count := first[1].counts.get(name)) == second[1].counts.get(name):
+                rows[name]["clips"] = count
         else:
             rows[name] = paired_interval(one, other, confidence)
     table = pd.DataFrame(list(rows.values()), pd.Index(list(rows), name="score"), _COLUMNS)

@@ -37,6 +37,10 @@ def facts(reader: Reader, status: str) -> dict[str, str]:
         if len(scores := scores[np.isfinite(scores["value"]) & counted]):
             best = scores[(np.argmax if about["keep"].get("mode") == "max" else np.argmin)(scores["value"])]
             found[f"best {monitor}"] = f"{words(best['value'])} at step {best['step']:,.0f}"
+            if counts := queries.sample_counts(reader.history, reader.line, int(best["step"])).get(monitor):
+                found["samples in that"] = queries.counts_in_words(counts)
+        elif counts := queries.sample_counts(reader.history, reader.line).get(monitor):
+            found |= {f"best {monitor}": "none yet", "samples in the latest": queries.counts_in_words(counts)}
     return found
 
 
@@ -95,7 +99,7 @@ def details(run: Any, log: bool = True) -> list[Block]:
             [(step, event_words(kind, subject, detail)) for step, _, kind, subject, detail in events],
             columns=["step", "event"],
         ),
-        "Left out of a mean": pd.DataFrame(problems, columns=["step", "score", "sample", "problem"]),
+        "Samples without a score": pd.DataFrame(problems, columns=["step", "score", "sample", "problem"]),
         "Options": pd.DataFrame(options_of(run).items(), columns=["option", "value"]),
     }
     folded = {title: table_html(table) for title, table in tables.items() if len(table)}

@@ -14,6 +14,7 @@ import pandas as pd
 
 from ..errors import TrainlabError
 from ..files import write_output, writing
+from ..store.queries import counts_in_words
 from .curves import Look, Reader, run_figures
 from .markup import table_html, words
 from .media import media_blocks
@@ -32,13 +33,15 @@ def _section(title: str, blocks: list[Block]) -> list[Block]:
 
 
 def _scores(summary: dict[str, Any]) -> list[Block]:
-    columns = {"baseline": summary["baseline"], "latest": summary["latest"]}
-    columns |= {f"at the best step, {summary['best_step']:,}": summary["best"]} if summary["best"] else {}
+    titles = {"baseline": "baseline", "latest": "latest", "best": f"at the best step, {summary['best_step'] or 0:,}"}
     names = [name for name in summary["latest"] if not name.startswith("train/") or name == "train/loss"]
-    table = pd.DataFrame(
-        {title: [scores.get(name) for name in names] for title, scores in columns.items() if scores}, dtype="Float64"
-    )
-    return [markup(table_html(table.set_axis(names).reset_index(names="score")))] if names else []
+    columns = [pd.Series(names, name="score")]
+    for key, title in titles.items():
+        if summary[key]:
+            columns.append(pd.Series([summary[key].get(name) for name in names], name=title, dtype="Float64"))
+        if counts := summary["counts"].get(key):
+            columns.append(pd.Series([counts_in_words(counts.get(name)) for name in names], name="samples"))
+    return [markup(table_html(pd.concat(columns, axis=1)))] if names else []
 
 
 def _previews(run: Any, best: int | None) -> list[Block]:
