@@ -12,7 +12,7 @@ import torchmetrics
 from sklearn.metrics import f1_score, roc_auc_score
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 import trainlab as tl
 from trainlab.audio import write_audio
@@ -151,11 +151,17 @@ def test_a_seed_without_a_score_leaves_its_options_without_a_mean():
     assert means["lr"][0] == 3 and means["mean"].fillna(-1).tolist() == [5, -1, -1]
 
 
-class Gappy(list):
+class Gappy(Dataset):
+    def __init__(self, items):
+        self.items = items
+
+    def __len__(self):
+        return len(self.items)
+
     def __getitem__(self, index):
         if index >= 4:
             raise RuntimeError("not a recording")
-        return super().__getitem__(index)
+        return self.items[index]
 
 
 def test_a_set_that_has_lost_much_is_refused_unless_that_is_meant(tmp_path):
@@ -263,7 +269,7 @@ def test_bare_lists_count_by_their_samples(kind, tmp_path):
     assert summary["counts"]["latest"]["valid/loss"]["samples"] == 10
     if kind in ("equal clips", "spectra"):  # The first batch alone could be eight fields.
         with pytest.raises(tl.TrainlabError, match="count_samples=len"):
-            trainer_on(Generated(batches)).validate(checkpoint=None)
+            trainer_on(Generated(batches)).validate()
     else:
         assert trainer_on(Generated(batches)).validate()["valid/loss"] == pytest.approx(4.5)
 

@@ -150,7 +150,10 @@ class Scores(dict[str, float]):
         for name, size in other.sizes.items():
             self.sizes[name] = self.sizes.get(name, 0) + size
         for name, (total, weight) in other.sums.items():
-            self.add_mean(name, total / (weight or 1), weight)
+            if name in self.sums:
+                self.add_mean(name, total / (weight or 1), weight)
+            else:
+                self.sums[name] = total, weight
         for name, batches in other.per_sample.items():
             self.per_sample[name] += batches
             self.sample_weights[name] += other.sample_weights[name]

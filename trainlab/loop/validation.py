@@ -34,7 +34,7 @@ def _record_samples(writer: Rows, scores: Scores) -> None:
     """Record each sample's own value of the scores that are wholly a mean of such values."""
     doubtful = tuple({f"{role}/" for role, batch, _ in scores.losses if batch.doubt})
     for name, batches in scores.per_sample.items():
-        if not batches or "/loss/" in name or name.startswith(doubtful):
+        if not (batches and np.isfinite(scores[name])) or "/loss/" in name or name.startswith(doubtful):
             continue
         values, weights = np.concatenate([own for _, own in batches]), np.concatenate(scores.sample_weights[name])
         if np.isclose(weights[np.isfinite(values)].sum(), scores.sums[name][1], rtol=1e-9):
