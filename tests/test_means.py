@@ -9,6 +9,7 @@ import pystoi
 import pytest
 import torch
 import torchmetrics
+from ranks import launched
 from sklearn.metrics import f1_score, roc_auc_score
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
@@ -232,6 +233,23 @@ def test_a_function_that_cannot_have_the_whole_set_is_refused(monkeypatch):
         tagger_scores([macro_f1], collate_fn=padded)
     scores = trainer_of(Gate(), valid=pairs(), metrics={"l1": nn.functional.l1_loss}).validate()
     assert scores["valid/l1"] == pytest.approx(scores["valid/loss"])
+
+
+def on_a_rank(folder):
+    metrics = {"snr": tl.metrics.SNR(), "worst": lambda output, target: (output - target).abs().max()}
+    options = {"train": pairs()[:4], "valid": pairs([1]), "batch_size": 4, "metrics": metrics, "monitor": "snr"}
+    trainer_of(Gate(when=[2]), run_dir=folder, **options).fit(epochs=2)
+
+
+def test_ranks_agree_on_what_is_left_out_and_spoiled(tmp_path):
+    with launched(2, on_a_rank, tmp_path / "run") as (_, results):
+        assert results() == [None, None]
+    summary = tl.Run(tmp_path / "run").summary()
+    assert summary["counts"]["latest"]["valid/snr"] == {"samples": 7, "left_out": 1, "spoiled": 4}
+    assert summary["best_step"] == 1 and math.isnan(summary["latest"]["valid/snr"])
+    assert summary["best"]["valid/worst"] == pytest.approx(
+        max((noisy - clean).abs().max() for noisy, clean in pairs([1]))
+    )
 
 
 class Generated(IterableDataset):

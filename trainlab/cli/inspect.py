@@ -61,9 +61,10 @@ def runs(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path("runs")
             row["samples"] = summary["counts"]["best"].get(row["monitor"], {}).get("samples")
             rows.append({"run": str(path), **row, "reason": summary["reason"]})
     with answering(as_json) as answer:
-        table = pd.DataFrame(rows, columns=["run", "status", "step", "epoch", "monitor", "best", "samples"]).astype(
-            {"step": "Int64", "epoch": "Int64", "best": float, "samples": "Int64"}
+        table = pd.DataFrame(rows, columns=["run", "status", "step", "epoch", "monitor", "best"]).astype(
+            {"step": "Int64", "epoch": "Int64", "best": float}
         )
+        table["samples"] = ["-" if row["samples"] is None else f"{row['samples']:,}" for row in rows]
         answer(
             rows,
             lambda: (

@@ -141,6 +141,7 @@ class _Pass:
 
     size: int = 0
     lost: set[str] = field(default_factory=set)  # the samples that take no part in any score
+    unopened: set[str] = field(default_factory=set)  # those of them that the system could not give
     garbled: set[str] = field(default_factory=set)  # those whose outputs spoil every metric
 
 
@@ -192,9 +193,9 @@ class Evaluator:
             shares = [self.score_share(model, own, logged, batches, WHOLE)]
         else:
             shares = self._score_together(model, own, logged, dist)
-        lost, garbled = (
-            set().union(*column) for column in zip(*((one.lost, one.garbled) for one in shares), strict=True)
-        )
+        lost = {sample for share in shares for sample in share.lost}
+        unopened = {sample for share in shares for sample in share.unopened}
+        garbled = {sample for share in shares for sample in share.garbled}
         for name in [name for name in own if not f"{name}/".startswith(f"{self.prefix}/loss/")]:
             if samples := garbled - own.unscorable.get(name, set()):
                 own.spoil(name, samples, None)
@@ -210,20 +211,23 @@ class Evaluator:
         if batches is None and self.class_rule:
             try:
                 self._require_classes(model, own, dist)
-                self._require_most(own, size, lost)
+                self._require_most(own, size, lost, unopened)
             except UnscoredError as error:
                 error.scores = own
                 raise
         scores.merge(own)
         return scores
 
-    def _require_most(self, scores: Scores, size: int, lost: set[str]) -> None:
+    def _require_most(self, scores: Scores, size: int, lost: set[str], unopened: set[str]) -> None:
         """Refuse a set that has lost much. A metric's mean over a small part of its set is refused, or made NaN."""
         loss, away = f"{self.prefix}/loss", {one.sample for one in scores.problems if one.problem.startswith(AWAY)}
         gone = scores.unscorable[loss] - away
         gone.intersection_update(self.never_scored.get(self.prefix, gone))
-        if len(gone) > max(1, _MOST_LOST * size):
-            raise self._refusal(scores, loss, gone, size)
+        if len(gone) > (most := max(1, _MOST_LOST * size)):
+            is_first_of_run = self.retry is not None and self.prefix not in self.never_scored
+            if not is_first_of_run or len(gone - unopened) > most:
+                raise self._refusal(scores, loss, gone, size)
+            scores.awaited.add(self.prefix)
         for name in [*scores]:
             lacking = scores.unscorable[name] - lost
             if name != loss and len(lacking) > max(1, _MOST_UNSCORABLE * size):
@@ -312,6 +316,7 @@ class Evaluator:
                 done.size += len(loaded.names)
                 for failure in loaded.failures:
                     self._lose(scores, done, failure.name, failure.message)
+                done.unopened.update(failure.name for failure in loaded.failures if failure.os_error)
                 try:
                     self._score_batch(model, loaded, scores, done)
                 except (RuntimeError, IndexError) as error:
@@ -357,7 +362,8 @@ class Evaluator:
             for batch, result in fault.results:
                 self._count(scores, done, batch, result, fault)
             if fault.spoiled:
-                scores.spoil(f"{self.prefix}/loss", [loaded.names[index]], fault.reason)
+                scores.spoil(f"{self.prefix}/loss", [loaded.names[index]], None)
+                scores.problems.append(Problem(f"{self.prefix}/output", loaded.names[index], fault.reason))
                 done.garbled.add(loaded.names[index])
             elif not fault.results:
                 self._lose(scores, done, loaded.names[index], fault.reason)

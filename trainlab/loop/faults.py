@@ -121,7 +121,7 @@ def fault_of(model: nn.Module, alone: Loaded, run: Callable[[Loaded], Results]) 
         with _changing_outputs(model, _mended):
             if failed_with(alone) is None:
                 raise error
-        return Fault(reason=f"its output is not finite, and the step raised {error}", spoiled=True)
+        return Fault(reason=f"it is not finite, and the step raised {error}", spoiled=True)
     unscorable = failed - {OUTPUT}
     for scale in SCALES:
         with _changing_outputs(model, lambda output, scale=scale: _noise_for(output, scale)) as changed:  # type: ignore[misc]

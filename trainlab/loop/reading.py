@@ -69,7 +69,7 @@ class ReadLog(Plugin):
             lost = {one.sample: one for one in scores.problems if one.name == name and one.sample in unscorable}
             own_fault = {sample for sample, one in lost.items() if not one.problem.startswith(AWAY)}
             never = self.never_scored[prefix] = self.never_scored.get(prefix, own_fault) & lost.keys()
-            incomplete = len(lost.keys() - never) > max(1, 0.05 * len(asked))
+            incomplete = len(lost.keys() - never) > max(1, 0.05 * len(asked)) or prefix in scores.awaited
             if incomplete and len(lost) / len(asked) > worst[0]:
                 worst = min(len(lost) / len(asked), 1.0), lost[min(lost.keys() - never or lost)]
         return worst

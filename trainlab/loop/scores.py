@@ -51,6 +51,7 @@ class Scores(dict[str, float]):
         self.losses: list[tuple[str, Batch, np.ndarray]] = []  # by set; the batches are without their data
         self.votes: dict[tuple[str, tuple[int, ...]], Any] = {}  # a classifier's, by the set and the batch's indexes
         self.asked: dict[str, set[str]] = defaultdict(set)  # by set: the names of the samples that were to be scored
+        self.awaited: set[str] = set()  # the sets that lack many files, which may yet come back
         self.matrices: dict[str, np.ndarray] = {}
         self.sums: dict[str, tuple[float, float]] = {}
         self.sizes: dict[str, int] = {}  # by score: the number of samples in its set
@@ -164,6 +165,7 @@ class Scores(dict[str, float]):
         self.problems += other.problems
         self.losses += other.losses
         self.votes |= other.votes
+        self.awaited |= other.awaited
         self.matrices |= other.matrices
 
     @property

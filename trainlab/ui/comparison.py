@@ -82,6 +82,8 @@ def _score_table(digests: Mapping[str, Digest]) -> pd.DataFrame:
         samples = {"samples": one.counts[str(one.monitor)]} if one.monitor in one.counts else {}
         rows.append(progress | samples | {name: one.scores[name] for name in names})
     table = pd.DataFrame(rows or {"status": [], "steps": [], "best step": []}, pd.Index(list(digests), name="run"))
+    if "samples" in table:
+        table.insert(3, "samples", table.pop("samples"))
     for name in held_out_names(table.columns):  # A score has a count of its own where that differs.
         if any(one.counts.get(name) not in (None, one.counts.get(str(one.monitor))) for one in digests.values()):
             counts = pd.Series([one.counts.get(name) for one in digests.values()], table.index, "Int64")
