@@ -367,6 +367,8 @@ class Evaluator:
                 done.garbled.add(loaded.names[index])
             elif not fault.results:
                 self._lose(scores, done, loaded.names[index], fault.reason)
+            elif fault.lost:
+                done.lost.add(loaded.names[index])
 
     def _count(self, scores: Scores, done: _Pass, batch: Batch, result: Result, fault: Fault) -> None:
         if result.loss is not None:
@@ -374,7 +376,7 @@ class Evaluator:
             if not batch.counted and values.ndim and len(values) != len(names):  # the loss knows better
                 done.size += 0 if self.windows else len(values) - len(names)
                 names = [f"{names[0]}+{row}" for row in range(len(values))]
-            for name, loss in losses_by_name(result.loss):
+            for name, loss in islice(losses_by_name(result.loss), 1 if fault.lost else None):
                 weights = None if loss.weights is None else loss.weights.cpu().double()
                 reasons = [fault.reason] * (name in fault.unscorable)
                 scores.add(f"{self.prefix}/{name}", names, loss.values.cpu().double(), weights, reasons * len(names))
@@ -386,7 +388,7 @@ class Evaluator:
             raise TrainlabError(
                 "Metrics need the model's output. Have the step return tl.Result(loss, output, target)."
             )
-        if self.scorers:
+        if self.scorers and not fault.lost:
             garbled = [batch.row_names[row] for row in sorted(garbled_rows(result, len(batch.indexes)))]
             scores.problems += [Problem(f"{self.prefix}/output", sample, "it is not finite") for sample in garbled]
             done.garbled.update(garbled)

@@ -88,12 +88,13 @@ def _mended(data: Any) -> Any:
 
 
 class Fault(NamedTuple):
-    """What is wrong with one sample. With no `results`, it takes no part in any score."""
+    """What is wrong with one sample, and its `results` alone."""
 
     results: Results = ()
     unscorable: frozenset[str] = frozenset()  # the losses that no model could have
     reason: str = ""
-    spoiled: bool = False  # whether a sample with no results is the model's fault
+    lost: bool = False  # whether it takes no part in any score
+    spoiled: bool = False  # whether the step raised because of the model's output
 
 
 def fault_of(model: nn.Module, alone: Loaded, run: Callable[[Loaded], Results]) -> Fault | None:
@@ -116,7 +117,9 @@ def fault_of(model: nn.Module, alone: Loaded, run: Callable[[Loaded], Results]) 
     if unsound_in(alone.batches):
         mended = failed_with(replace(alone, batches=[replace(one, data=_mended(one.data)) for one in alone.batches]))
         if failed & {"loss", OUTPUT} and mended is not None and not mended & {"loss", OUTPUT}:
-            return Fault(reason="it holds NaN or inf")
+            if "loss" not in failed or error:
+                return Fault(reason="it holds NaN or inf", lost=True)
+            return Fault(results, frozenset(failed), "it is not finite, and neither is the sample", lost=True)
     if error:
         with _changing_outputs(model, _mended):
             if failed_with(alone) is None:
@@ -130,4 +133,4 @@ def fault_of(model: nn.Module, alone: Loaded, run: Callable[[Loaded], Results]) 
     if not unscorable:
         return None
     reason = "it is not finite whatever the model gives"
-    return Fault(() if OUTPUT in failed and "loss" in unscorable else results, frozenset(unscorable), reason)
+    return Fault(results, frozenset(unscorable), reason, lost=OUTPUT in failed and "loss" in unscorable)

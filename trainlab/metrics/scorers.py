@@ -12,7 +12,7 @@ import math
 import re
 import warnings
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
@@ -73,6 +73,36 @@ class _OwnScorer(_Scorer):
             else:
                 self.scores.add(f"{self.prefix}/{self.name}", [sample], [score.value], reasons=[score.problem])
 
+# %% ../../nbs/metrics/scorers.ipynb #2da49fc8
+class _Muted:
+    """The samples whose output is constant, and whose target is a waveform."""
+
+    def __init__(self) -> None:
+        self.samples: list[str] = []
+
+    def note(self, output: Any, target: Any, samples: Sequence[str]) -> None:
+        tensors = isinstance(output, torch.Tensor) and isinstance(target, torch.Tensor)
+        if not (tensors and output.is_floating_point() and target.is_floating_point() and output.shape == target.shape):
+            return
+        if output.ndim < 2 or len(output) != len(samples) or output.shape[-1] < 256:
+            return
+        (low, high), (lowest, highest) = (side.aminmax(dim=-1) for side in (output, target))
+        muted = ((low == high) & (lowest < 0) & (highest > 0)).reshape(len(output), -1).any(1)
+        for row in muted.nonzero()[:, 0].tolist():
+            self.samples.append(samples[row])
+            self.target = target[row : row + 1]
+
+    def spoil(self, scores: Scores, prefix: str, values: Callable[[Any, Any], Mapping[str, np.ndarray]]) -> None:
+        """Spoil those of a metric's `values` that are the same for a loud and a quiet output."""
+        with suppress(Exception), warnings.catch_warnings(action="ignore"):  # It need not take a batch of one.
+            if self.samples:
+                echoed = self.target + self.target.flip(-1) / 2
+                quiet, loud, other = (values(one, self.target) for one in (echoed, 4 * echoed, echoed.roll(7, -1)))
+                for name, value in quiet.items():
+                    if np.allclose(value, loud[name], 1e-2, 0) and not np.allclose(value, other[name], 1e-2, 0):
+                        new = {*self.samples} - scores.spoiled.get(f"{prefix}/{name}", set())
+                        scores.spoil(f"{prefix}/{name}", sorted(new), "the estimate is silent")
+
 # %% ../../nbs/metrics/scorers.ipynb #80f03b22
 def _array(value: Any) -> np.ndarray:
     return value.detach().cpu().double().numpy() if isinstance(value, torch.Tensor) else np.asarray(value, np.float64)
@@ -94,7 +124,7 @@ class _FunctionScorer(_Scorer):
     def begin(self, scores: Scores, prefix: str) -> None:
         super().begin(scores, prefix)
         self.kept: list[tuple[Any, Any, Sequence[str]]] | None = []  # None while batches are scored as they come
-        self.size, self.device = 0, CPU
+        self.size, self.device, self.muted = 0, CPU, _Muted()
         self.names: dict[str, None] = {}  # of the scores that it has given
         self.raised: list[tuple[str, str, bool]] = []  # each sample on which it raised, why, and if that was spoiled
 
@@ -104,6 +134,7 @@ class _FunctionScorer(_Scorer):
     def update(self, output: Any, target: Any, samples: Sequence[str]) -> None:
         tensors = [leaf for leaf in leaves_of((output, target)) if isinstance(leaf, torch.Tensor)]
         self.device = tensors[0].device if tensors else self.device
+        self.muted.note(output, target, samples)
         if self.kept == [] and self._is_per_sample(output, target, len(samples)):
             self.kept = None
         if self.kept is None:
@@ -152,6 +183,7 @@ class _FunctionScorer(_Scorer):
         for sample, reason, spoiled in self.raised:
             for name in self.names or [self.name]:
                 (self.scores.spoil if spoiled else self.scores.leave_out)(f"{self.prefix}/{name}", [sample], reason)
+        self.muted.spoil(self.scores, self.prefix, self._values)
         if self.raised:
             warnings.warn(f"The metric {self.name} raised {self.raised[0][1]}.", TrainlabWarning, 1)
         self.kept = []
@@ -237,11 +269,13 @@ class _WholeSetScorer(_Scorer):
     def begin(self, scores: Scores, prefix: str) -> None:
         super().begin(scores, prefix)
         self.raised: list[tuple[Sequence[str], str]] = []  # the batches that only other outputs could be scored on
+        self.muted = _Muted()
         self.metric.reset()
 
     def update(self, output: Any, target: Any, samples: Sequence[str]) -> None:
         if isinstance(output, torch.Tensor) and hasattr(self.metric, "to"):
             self.metric.to(output.device)
+        self.muted.note(output, target, samples)
         try:
             self.metric.update(output, target)
         except Exception as error:
@@ -267,7 +301,13 @@ class _WholeSetScorer(_Scorer):
             self.scores.set_whole(f"{self.prefix}/{name}", values * math.nan if self.raised else values)
             for samples, reason in self.raised:
                 self.scores.spoil(f"{self.prefix}/{name}", samples, reason)
+        self.muted.spoil(self.scores, self.prefix, self._values)
         self.metric.reset()
+
+    def _values(self, output: Any, target: Any) -> dict[str, np.ndarray]:
+        self.metric.reset()
+        self.metric.update(output, target)
+        return _named(self.metric.compute(), self.name)
 
 # %% ../../nbs/metrics/scorers.ipynb #48704caa
 def _name_of(metric: Any) -> str:
