@@ -33,6 +33,7 @@ def toy_trainer(run_dir, lr=0.05, **options):
         torch.manual_seed(0)
         model = nn.Sequential(nn.Unflatten(1, (1, -1)), nn.Conv1d(1, 1, 9, padding=4), nn.Flatten())
     usual = {
+        "seed": 0,
         "train": Tones(),
         "valid": Tones(4),
         "batch_size": 4,

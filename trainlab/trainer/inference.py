@@ -91,6 +91,7 @@ def record_test(folder: RunFolder, at: Checkpoint, scores: Scores) -> None:
         writer.move_to(Position(*at, epoch, seconds))
         writer.scalars(scores, epoch)
         writer.add_findings(scores.problems, scores.matrices)
+        writer.add_counts(scores.coverage())
         folder.migrate()
         folder.history.commit(writer.take(), folder.history.position())
     finally:

@@ -273,7 +273,7 @@ class Denoise(Recipe):
         lines.append(_setting(trainer))
         problems = run.problems()
         for name, count in problems[problems["step"] == summary["best_step"]]["name"].value_counts().items():
-            lines.append(f"{name} leaves out {count} clips; run.problems() says why.")
+            lines.append(f"{name} has no value for {count} clips; run.problems() says why.")
         if trainer.config.test:
             lines.append(f"On the test set: {trainer.test(checkpoint='best')}")
         return "\n".join([*lines, f"Clips to listen to are in {run.path / 'previews'}."])
