@@ -187,7 +187,14 @@ def test_names_events_previews_incidents_and_reviews_are_scrubbed(tmp_path):
 
     model, data = Model(OLD), [item(number) for number in range(24)]
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
-    options = {"train": data, "valid": data[6:], "batch_size": 4, "plugins": [Talks()], "progress": False}
+    options = {
+        "train": data,
+        "valid": data[6:],
+        "allow_overlap": True,
+        "batch_size": 4,
+        "plugins": [Talks()],
+        "progress": False,
+    }
     run = tl.Trainer(model, None, optimizer, train_step=step, run_dir=tmp_path / "run", **options).fit(3)
     assert run.incident(1).replay().loss != 0 and (model.hub["token"], model.login) == (OLD, OLD)
     run.review.exclude(data[5]["name"])
