@@ -71,6 +71,7 @@ def steered(run_dir):
 
 
 def recipe(name, **options):
+    options |= {"scheduler.steps": 100}
     return lambda run_dir: tl.recipe(name, options, run_dir=run_dir, batch_size=3, valid_subset=3, progress=False)
 
 

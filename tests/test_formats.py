@@ -59,7 +59,7 @@ def train_to_step_8(trainer):
     return trainer
 
 
-@pytest.fixture(params=["format-1"])
+@pytest.fixture(params=["format-1", "format-2"])
 def folder(request, tmp_path):
     return shutil.copytree(Path(__file__).parent / "released" / request.param, tmp_path / "old")
 

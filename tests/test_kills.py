@@ -61,7 +61,8 @@ def train_and_tell(job, run_dir, inside, wanted, turn, begun):
 def killed_until_done(job, run_dir, chance, struck, most):
     """Run a job until it finishes, and kill it up to `most` times. Returns how many times that was."""
     for kills in itertools.count():
-        wanted = chance.choice([name for name in ACTIVITIES if job is with_incidents or name != "rolling back"])
+        possible = [name for name in reversed(ACTIVITIES) if job is with_incidents or name != "rolling back"]
+        wanted = next((name for name in possible if not struck[name]), None) or chance.choice(possible)
         inside, (heard, begun) = processes.RawArray("b", len(ACTIVITIES)), processes.Pipe(duplex=False)
         turn = 0 if kills == most else chance.randint(1, ACTIVITIES[wanted][2])
         process = start(train_and_tell, job, run_dir, inside, wanted, turn, begun)
@@ -76,13 +77,22 @@ def killed_until_done(job, run_dir, chance, struck, most):
 
 
 def test_every_run_finishes_with_the_same_bits(tmp_path):
-    chance, struck, kills, wanted = random.Random(0), Counter(), 0, int(os.environ.get("KILLS", 20))
-    for runs, (number, job) in enumerate(itertools.cycle(enumerate(JOBS)), 1):
-        if not (unbroken := tmp_path / f"unbroken {number}").exists():
-            assert finish(start(job, unbroken)) == 0
-        kills += killed_until_done(job, tmp_path / str(runs), chance, struck, wanted - kills)
-        assert_same_run(tmp_path / str(runs), unbroken)
-        shutil.rmtree(tmp_path / str(runs))
-        if kills == wanted:
+    chance, struck, kills = random.Random(0), Counter(), Counter()
+    wanted = int(os.environ.get("KILLS", 2 * len(JOBS)))
+    share = min(max(wanted // len(JOBS), 1), 10)
+    for run in range(wanted + 10 * len(JOBS)):
+        unreached = [number for number in range(len(JOBS)) if not kills[number]]
+        if kills.total() < wanted:
+            number = run % len(JOBS)
+        elif unreached or not struck.keys() >= ACTIVITIES.keys():  # A kill may come too late for what it was aimed at.
+            number = min(unreached, default=0)
+        else:
             break
-    print(f"{kills} kills in {runs} runs struck: {dict(struck)}")
+        if not (unbroken := tmp_path / f"unbroken {number}").exists():
+            assert finish(start(JOBS[number], unbroken)) == 0
+        kills[number] += killed_until_done(JOBS[number], tmp_path / str(run), chance, struck, share)
+        assert_same_run(tmp_path / str(run), unbroken)
+        shutil.rmtree(tmp_path / str(run))
+    print(f"{kills.total()} kills in {run} runs struck: {dict(struck)}")
+    assert kills.total() >= wanted and all(kills[number] for number in range(len(JOBS)))
+    assert struck.keys() >= ACTIVITIES.keys()

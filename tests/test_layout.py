@@ -8,7 +8,7 @@ from collections import Counter
 from pathlib import Path
 
 import grimp
-from interface import RECIPES, exported
+from interface import exported
 
 import trainlab as tl
 
@@ -35,8 +35,14 @@ def imports(below=""):
 
 def test_recipes_import_only_public_names():
     public = set(exported(tl))
-    for recipe in RECIPES:
+    recipes = [path.parent.name for path in Path(tl.__file__).parent.glob("recipes/*/recipe.py")]
+    assert len(recipes) == 6
+    for recipe in recipes:
         used = {f"{module}:{name}" for _, module, name in imports(f"recipes/{recipe}") if module.startswith("trainlab")}
+        if "trainlab:None" in used:  # It imports the package as `tl`.
+            attributes = (node for _, node in nodes(ast.Attribute, f"recipes/{recipe}"))
+            used |= {f"trainlab:{node.attr}" for node in attributes if getattr(node.value, "id", None) == "tl"}
+            used.remove("trainlab:None")
         from_outside = {path for path in used if not path.startswith(f"trainlab.recipes.{recipe}.")}
         assert "trainlab:Recipe" in from_outside and from_outside <= public, from_outside - public
 

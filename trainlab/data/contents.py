@@ -43,7 +43,9 @@ def _is_arrow(thing: Any) -> bool:
 def _is_table(thing: Any) -> bool:
     if isinstance(thing, Tensor | np.ndarray):
         return thing.ndim > 0
-    return isinstance(thing, list | tuple | dict | UserDict | Set | pd.DataFrame | pd.Series) or _is_arrow(thing)
+    if isinstance(thing, list | tuple):  # A subclass may load a sample when it is indexed.
+        return type(thing).__getitem__ in (list.__getitem__, tuple.__getitem__)
+    return isinstance(thing, dict | UserDict | Set | pd.DataFrame | pd.Series) or _is_arrow(thing)
 
 
 def _is_dataset(thing: Any) -> bool:
@@ -304,9 +306,8 @@ def _glance(values: Any, places: Sequence[int]) -> Any:
     if isinstance(values, Mapping | range):
         return len(values)
     chosen = [*(at % len(values) for at in places), *np.linspace(0, len(values) - 1, 64).astype(int).tolist()]
-    if isinstance(values, list | tuple):  # A subclass may load a sample when it is indexed.
-        stored: Any = list.__getitem__ if isinstance(values, list) else tuple.__getitem__
-        return len(values), [id(stored(values, at)) for at in chosen]
+    if isinstance(values, list | tuple):
+        return len(values), [id(values[at]) for at in chosen]
     with suppress(TypeError, ValueError, RuntimeError):
         return len(values), [_as_array(values[at]).flat[:8].tobytes() for at in chosen]
     return len(values)

@@ -1,0 +1,3 @@
+# MSELoss()
+# reduction = mean
+
