@@ -5,7 +5,7 @@ from .fields import open_image as open_image
 from .manifest import ManifestEntry as ManifestEntry
 from .names import note_crop as note_crop
 from .origins import SampleOrigin as SampleOrigin
-from .origins import split_named as split_named
+from .origins import folder_splits as folder_splits
 from .shard_pairs import ShardedPairs as ShardedPairs
 from .shard_pairs import shards_by_role as shards_by_role
 from .splits import held_out as held_out

@@ -9,7 +9,14 @@ __all__ = ['BATCHING', 'require_agreement', 'with_batch_size']
 from collections.abc import Mapping
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
+from torch.utils.data import (
+    DataLoader,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
 from .sources import brings_batches
 from ..errors import TrainlabError
@@ -19,10 +26,12 @@ BATCHING = ("batch_size", "shuffle", "drop_last")  # These are the Trainer's opt
 
 
 def _settings_of(data: Any) -> dict[str, Any]:
-    if not isinstance(data, DataLoader) or data.batch_size is None:
+    if not isinstance(data, DataLoader):
         return {}
+    if data.batch_size is None:
+        return {"batch_size": getattr(data.batch_sampler, "batch_size", None)}
     settings = {"batch_size": data.batch_size, "drop_last": data.drop_last}
-    if not isinstance(data.dataset, IterableDataset):
+    if isinstance(data.sampler, SequentialSampler | RandomSampler | SubsetRandomSampler | WeightedRandomSampler):
         settings["shuffle"] = not isinstance(data.sampler, SequentialSampler)
     return settings
 

@@ -19,9 +19,11 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from torch.utils.data import IterableDataset, Subset
+import numpy as np
+from torch.utils.data import DataLoader, IterableDataset, Subset
 
-from .origins import SampleOrigin, copies_among, named_splits, origins_of, place_of
+from .origins import SampleOrigin, copies_among, named_splits, place_of, with_tables
+from .own_origins import origins_of
 from ..errors import TrainlabError, TrainlabWarning, format_names
 
 # %% ../../nbs/data/splits.ipynb #9125ea75
@@ -142,7 +144,8 @@ def _drawn(samples: Sequence[_Member], unit: str, fraction: float, seed: int) ->
     def name_of(group: list[_Member]) -> str:
         if unit in ("fold", "speaker"):  # These have no suffix for `_lot` to drop.
             return min(getattr(sample, unit) or sample.origin.name for sample in group) + ".group"
-        return min(sample.recording or sample.origin.name for sample in group)
+        name = min(sample.recording or sample.origin.name for sample in group)
+        return name if os.path.splitext(name)[1][1:2].isalpha() else f"{name}.group"  # A number is no suffix.
 
     groups = _groups(samples, _UNITS[unit][1])
     if unit == "segment":
@@ -274,7 +277,10 @@ def _annotated(
         pairs = zip(origins, _plain(speakers), strict=True)
         origins = [replace(origin, columns={**origin.columns, "speaker": speaker}) for origin, speaker in pairs]
     if labels is not None:
-        origins = [replace(origin, labels=(label,)) for origin, label in zip(origins, _plain(labels), strict=True)]
+        classes = [
+            (*np.flatnonzero(label).tolist(),) if getattr(label, "ndim", 0) else (label,) for label in _plain(labels)
+        ]
+        origins = [replace(origin, labels=names) for origin, names in zip(origins, classes, strict=True)]
     return origins
 
 
@@ -286,6 +292,8 @@ def _plain(values: Iterable[Any]) -> list[Any]:
 def _part(data: Any, indexes: list[int]) -> Any:
     if isinstance(data, list | tuple):
         return [data[index] for index in indexes]
+    if hasattr(data, "iloc"):
+        return data.iloc[indexes]
     return data.subset(indexes) if hasattr(data, "origins") and hasattr(data, "subset") else Subset(data, indexes)
 
 
@@ -309,7 +317,8 @@ def split(
         seed: Another seed gives another split. It has nothing to do with a run's seed.
         speakers: Each sample's speaker or source, or a regular expression that finds it in the file's name. None takes
             what the data names.
-        labels: Each sample's class. Each class then gives its share, and keeps some samples for training.
+        labels: Each sample's class, or an array with its classes marked. Each class then gives its share, and keeps
+            some samples for training.
         valid: A validation set of your own. Nothing is drawn, and what `data` shares with it is not trained on,
             unless it is `data` itself.
         test: The same for a test set.
@@ -317,6 +326,8 @@ def split(
             "valid" or "test" of each.
         option: What messages call the way to give a validation set, such as a recipe's "data.valid_path".
     """
+    if isinstance(data, DataLoader):
+        raise TrainlabError("A DataLoader cannot be split. Split its dataset, and make a loader of each part.")
     if isinstance(data, IterableDataset) or not hasattr(data, "__len__"):
         raise TrainlabError("A stream cannot be split, as its samples have no positions. Give it a set of its own.")
     given = {
@@ -324,11 +335,14 @@ def split(
         for role, dataset in {"valid": valid, "test": test}.items()
         if dataset is not None and dataset is not data
     }
-    origins = _annotated(origins_of(data), speakers, labels)
+    listed = origins_of(data)
+    origins, tables = with_tables(listed)
+    origins = _annotated(origins, speakers, labels)
     outside = {role: origins_of(dataset) for role, dataset in given.items()}
     every = itertools.chain(origins, *outside.values())
     copies = copies_among(content for origin in every for content in origin.content)
     sets, notes = _named_sets(_samples(origins, copies))
+    notes += [f"Splits or speakers were read from {format_names(tables)}."] if tables else []
     notes += [f"The data names its {role} set." for role in ("valid", "test") if role in sets and role not in given]
     notes += [f"The {role} set was given." for role in given]
     named = sets["valid"] + sets["test"] + [sample for own in outside.values() for sample in _samples(own, copies)]
@@ -368,7 +382,7 @@ def split(
     purposes = {"train": "train on", "valid": "validate on", "test": "test on"}
     sizes = ", ".join(f"{len(parts[role]):,} to {purpose}" for role, purpose in purposes.items() if role in parts)
     placed, given_rows = set[int]().union(*indexes.values()), {origin for own in outside.values() for origin in own}
-    if unused := sum(at not in placed and origin not in given_rows for at, origin in enumerate(origins)):
+    if unused := sum(at not in placed and origin not in given_rows for at, origin in enumerate(listed)):
         notes.append(f"Training goes without {unused:,} that are held out, or are tied to a sample that is.")
     description = " ".join([f"The samples are split into {sizes}.", *notes])
     return Split(parts["train"], parts["valid"], parts.get("test"), description, indexes)

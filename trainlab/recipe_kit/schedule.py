@@ -23,7 +23,7 @@ def left_open(options: Mapping[str, Any], chosen: Mapping[str, Any]) -> dict[str
     """`options`, less those lengths of a cosine schedule that are not among the ones that the user has `chosen`."""
     options = dict(options)
     if options.get("scheduler.name") == "cosine":
-        if "scheduler.steps" not in chosen and (options.get("steps") or options.get("epochs")):
+        if "scheduler.steps" not in chosen:
             options["scheduler.steps"] = None
         if "scheduler.warmup" in chosen and "scheduler.warmup_share" not in chosen:
             options["scheduler.warmup_share"] = 1.0

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ..data.loading import Loader
-from ..data.overlap import Comparison, Member, members_of
+from ..data.overlap import SetComparison, SetMember, members_of
 from ..data.sources import Source
 from ..errors import TrainlabError, format_names
 from .build import Components
@@ -24,7 +24,7 @@ def _sources(components: Components) -> dict[str, Source]:
     return {"train": components.source, **scored} if components.source else {}
 
 
-def _members(components: Components) -> dict[str, list[Member]]:
+def _members(components: Components) -> dict[str, list[SetMember]]:
     datasets, weights = components.datasets(), {"train": components.config.sample_weights}
     return {
         role: members_of(datasets[role], source, weights.get(role)) for role, source in _sources(components).items()
@@ -43,7 +43,7 @@ def require_held_out(components: Components) -> None:
         return
     members, leaves_out = _members(components), components.quarantine.leaves_out
     counts = {role: sum(len(member.rows) for member in own) for role, own in members.items()}
-    comparison, train = Comparison(members.pop("train")), sources["train"]
+    comparison, train = SetComparison(members.pop("train")), sources["train"]
     for role, own in members.items():
         source = sources[role]
         if not own or not counts["train"] or (source.dataset is train.dataset and counts[role] == len(source.dataset)):

@@ -23,7 +23,7 @@ import torch
 
 from ... import Manifest, TrainlabError, TrainlabWarning
 from ...audio import AudioError, audio_info, find_audio
-from ...data import ManifestEntry, SampleOrigin, note_crop, split_named
+from ...data import ManifestEntry, SampleOrigin, folder_splits, note_crop
 from ...utils import format_names, unknown_name
 
 # %% ../../../nbs/recipes/classify/data.ipynb #dfc12d8d
@@ -70,15 +70,19 @@ def _from_manifest(path: Path, options: Mapping[str, Any]) -> list[LabelledClip]
     return [*map(LabelledClip, entries, labels, groups)]
 
 
-def _class_of(name: str) -> tuple[str, ...]:
-    """A clip's top folder, after the one that names its set and the one that names its fold, if there are any."""
-    passed = set[bool]()
-    for folder in name.split("/")[:-1]:
-        named = split_named(folder)
-        if not named or named.startswith("fold") in passed:
-            return (unicodedata.normalize("NFC", folder),)
-        passed.add(named.startswith("fold"))
-    return ()
+def _classes_of(names: Sequence[str]) -> list[tuple[str, ...]]:
+    """Each clip's top folder, after the one that names its set and the one that names its fold, if there are any."""
+    folders, splits = [unicodedata.normalize("NFC", name).split("/")[:-1] for name in names], folder_splits(names)
+    above = len(os.path.commonprefix(folders))  # These, as data/ in data/train/dog/, hold all the splits.
+    above = above if all(any(named[above : above + 1]) for named in splits) and not any(splits[0][:above]) else 0
+    classes: list[tuple[str, ...]] = []
+    for parts, named in zip(folders, splits, strict=True):
+        passed, depth = set[bool](), above
+        while depth < len(parts) and (split := named[depth]) and split.startswith("fold") not in passed:
+            passed.add(split.startswith("fold"))
+            depth += 1
+        classes.append(tuple(parts[depth : depth + 1]))
+    return classes
 
 
 def read_clips(path: str | os.PathLike[str], options: Mapping[str, Any]) -> list[LabelledClip]:
@@ -88,7 +92,7 @@ def read_clips(path: str | os.PathLike[str], options: Mapping[str, Any]) -> list
     if options.get("split_version") == 1:
         classes = [tuple(unicodedata.normalize("NFC", name).split("/")[:-1][:1]) for name in names]
     else:
-        classes = [*map(_class_of, names)]
+        classes = _classes_of(names) if names else []
     if len({*classes} - {()}) < 2:
         if names and not any(file.suffix in (".csv", ".tsv", ".jsonl", ".scp") for file in given.iterdir()):
             raise TrainlabError(f"{given} must hold a folder for each of two or more classes. Or give a manifest.")
@@ -97,8 +101,9 @@ def read_clips(path: str | os.PathLike[str], options: Mapping[str, Any]) -> list
         clips = [
             LabelledClip(ManifestEntry(name, given / name), labels) for name, labels in zip(names, classes, strict=True)
         ]
-        for folder in sorted({clip.entry.file.parent for clip in clips if not clip.labels} - {given}):
-            if split_named(folder.name) == "train":
+        for clip, named in zip(clips, folder_splits(names), strict=True):
+            if not clip.labels and named[-1:] == ["train"]:
+                folder = clip.entry.file.parent
                 raise TrainlabError(
                     f"{folder} is named like a training set, but its clips are in no class's folder. If it is a class, "
                     "rename it, or give a manifest."

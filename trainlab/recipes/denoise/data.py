@@ -8,13 +8,14 @@ __all__ = ['DATA_OPTIONS', 'split_names', 'denoise_datasets']
 # %% ../../../nbs/recipes/denoise/data.ipynb #cc416558
 import functools
 import itertools
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from ... import MixedAudio, PairedAudio, TrainlabError, data_samples, split
+from ... import MixedAudio, PairedAudio, TrainlabError, TrainlabWarning, data_samples, split
 from ...audio import find_audio, find_pair_folders
-from ...data import Augmentation, SampleOrigin, ShardedPairs, held_out, shards_by_role, split_named
+from ...data import Augmentation, SampleOrigin, ShardedPairs, folder_splits, held_out, shards_by_role
 from ...options import Maybe
 from ...utils import format_names, unknown_name
 
@@ -82,10 +83,9 @@ def split_names(
         return _first_split(shared, data, "valid" in given), "The data is split by data.split_version=1."
     names, whose = {}, ""
     if data["valid_speakers"] and "valid" not in given:
-        speakers = {}
-        for origin in origins:
-            parts = itertools.dropwhile(split_named, shared[origin.name].split("/")[:-1])
-            in_path = _speaker("/".join([*parts, PurePosixPath(shared[origin.name]).name]))
+        speakers, targets = {}, [shared[origin.name] for origin in origins]
+        for origin, target, named in zip(origins, targets, folder_splits(targets), strict=True):
+            in_path = _speaker(target.split("/", len([*itertools.takewhile(bool, named)]))[-1])
             speakers[origin.name] = origin.column("speaker") or in_path
         names["valid"] = _spoken_by(data["valid_speakers"], speakers)
         held, whose = {*names["valid"]}, f" Validation is the speech of {format_names(data['valid_speakers'])}."
@@ -125,16 +125,28 @@ def _from_shards(
     return sets, how_split
 
 
+def _named_pair_folders(root: Path) -> dict[str, tuple[Path, Path]]:
+    """The pairs of folders of each set that is named, as in dev/noisy/ or noisy_dev/."""
+    present = {path.relative_to(root).as_posix().lower(): path for path in (*root.glob("*/"), *root.glob("*/*/"))}
+    sides = [name for name in sorted(present) if name.endswith("/noisy") or ("noisy" in name and "/" not in name)]
+    sides = [name for name in sides if "clean".join(name.rsplit("noisy", 1)) in present]
+    folders: dict[str, tuple[Path, Path]] = {}
+    for name, (role, *_) in zip(sides, folder_splits([f"{name}/" for name in sides]), strict=True):
+        if role in folders:
+            message = (
+                f"{present[name]} is not used, since {folders[role][0]} is the {role} set. Merge them to use both."
+            )
+            warnings.warn(message, TrainlabWarning, stacklevel=1)
+        elif role in ("train", "valid", "test"):
+            folders[role] = present[name], present["clean".join(name.rsplit("noisy", 1))]
+    return folders
+
+
 def _pair_folders(data: Mapping[str, Any]) -> dict[str, tuple[Path, Path]]:
     """The noisy folder and the clean folder of each set. There are none if `data.path` is about shards."""
     if not data["path"]:
         return {"train": (data["noisy"], data["clean"])}
-    folders: dict[str, tuple[Path, Path]] = {}
-    for folder in sorted(Path(data["path"]).glob("*/")) if data["split_version"] != 1 else ():
-        beside = folder.with_name(folder.name.replace("noisy", "clean"))
-        pair = (folder / "noisy", folder / "clean") if beside == folder else (folder, beside)
-        if (role := split_named(folder.name)) in ("train", "valid", "test") and all(map(Path.is_dir, pair)):
-            folders.setdefault(role, pair)
+    folders = _named_pair_folders(Path(data["path"])) if data["split_version"] != 1 else {}
     try:
         layout = find_pair_folders(data["path"])
     except TrainlabError:
@@ -165,8 +177,8 @@ def _from_folders(
 def _noise_for(folder: Path, data: Mapping[str, Any], is_shared: bool) -> dict[str, dict[str, Any]]:
     """The noise of each set. One with no folder of its own hears the end of each training file, if that `is_shared`."""
     named: dict[str, list[str]] = {}
-    for name in find_audio(folder):
-        roles = map(split_named, name.split("/")[:-1]) if data["split_version"] != 1 else ()
+    for name, by_folder in zip(names := find_audio(folder), folder_splits(names), strict=True):
+        roles = by_folder if data["split_version"] != 1 else []
         named.setdefault(next((role for role in roles if role in ("valid", "test")), "train"), []).append(name)
     if "train" not in named:
         named["train"] = named.pop("valid" if "valid" in named else "test")
