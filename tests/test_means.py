@@ -61,7 +61,7 @@ def strict(output, target):
 
 
 class Cosine(tl.metrics.Metric):
-    name = "cosine"
+    name, higher_is_better = "cosine", True
 
     def score(self, output, target):
         if not (output.any() and target.any()):

@@ -37,7 +37,7 @@ from ..data.sources import Source, without_names
 from ..data.structure import to_device
 from ..errors import TrainlabError, format_names
 from .distributed import SINGLE_PROCESS, Distributed
-from .faults import Fault, failed_in, fault_of, garbled_rows, losses_by_name
+from .faults import Fault, Results, failed_in, fault_of, garbled_rows, losses_by_name, with_nan_counted
 from .inventory import evaluating
 from .logs import Logged, listening
 from .losses import Loss, as_loss
@@ -120,7 +120,7 @@ def pieces(batch: Batch, result: Result) -> Iterator[tuple[Any, Any, Sequence[st
         yield output, target, [name]
 
 
-def _suspects(loaded: Loaded, found: Sequence[tuple[Batch, Result]]) -> list[int]:
+def _suspects(loaded: Loaded, found: Results) -> list[int]:
     """The indexes of the samples that may be why a batch has failed."""
     indexes: set[int] = set()
     for batch, result in found:
@@ -333,10 +333,15 @@ class Evaluator:
     def _score_batch(self, model: nn.Module, loaded: Loaded, scores: Scores, done: _Pass) -> None:
         """Count a batch, such that a sample which cannot be scored neither raises nor takes its batch-mates along."""
 
-        def run(samples: Loaded) -> list[tuple[Batch, Result]]:
-            return list(self.results(model, samples))
+        def run(samples: Loaded) -> Results:
+            def run_again() -> Results:
+                with evaluating(model, *self.roots, undo_all=True), Logged():
+                    return list(self.results(model, samples))
 
-        found, error, faults = [], None, dict[int, Fault]()
+            return with_nan_counted(model, list(self.results(model, samples)), run_again)
+
+        found: Results = []
+        error, faults = None, dict[int, Fault]()
         try:
             found = run(loaded)
         except TrainlabError:

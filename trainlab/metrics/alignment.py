@@ -9,7 +9,7 @@ __all__ = ['find_delay', 'order_sources', 'match_sources']
 import numpy as np
 
 # %% ../../nbs/metrics/alignment.ipynb #b6d4fcc0
-_LISTENED = 2**21
+_BLOCK = 2**21  # A longer recording is correlated a block at a time.
 
 
 def _sdr(correlation: np.ndarray) -> np.ndarray:
@@ -17,25 +17,26 @@ def _sdr(correlation: np.ndarray) -> np.ndarray:
     return 10 * np.log10(alike / (1 - alike))
 
 
-def _unit(signals: np.ndarray) -> np.ndarray:
-    heard = np.nan_to_num(signals[..., :_LISTENED].astype(float), posinf=0, neginf=0)
-    centred = heard - heard.mean(-1, keepdims=True)
-    return centred / (np.linalg.norm(centred, axis=-1, keepdims=True) + 1e-30)
+def _centred(signal: np.ndarray) -> np.ndarray:
+    finite = np.nan_to_num(signal.astype(float), posinf=0, neginf=0)
+    return finite - finite.mean()
 
 
 def _peak(clean: np.ndarray, estimate: np.ndarray, sample_rate: int) -> tuple[int, float]:
     """The delay, and the SI-SDR once it is undone."""
     from scipy import fft
 
-    if not (clean.size and estimate.size):
-        return 0, -60.0
-    clean, estimate = _unit(clean), _unit(estimate)
-    size = fft.next_fast_len(max(len(clean), len(estimate)) + 2 * sample_rate, real=True)
-    correlation = fft.irfft(fft.rfft(estimate, size) * fft.rfft(clean, size).conj(), size)
     lags = np.arange(-sample_rate, sample_rate + 1)
-    best = int(lags[np.abs(correlation[lags]).argmax()])
-    shifted, plain = _sdr(correlation[[best, 0]]).tolist()
-    return (best, shifted) if shifted > max(plain + 1, -6) else (0, plain)
+    correlation, energies = np.zeros(len(lags)), np.zeros(2)
+    for start in range(0, min(len(clean), len(estimate)), _BLOCK):
+        blocks = [_centred(side[start : start + _BLOCK]) for side in (clean, estimate)]
+        size = fft.next_fast_len(max(map(len, blocks)) + 2 * sample_rate, real=True)
+        correlation += fft.irfft(fft.rfft(blocks[1], size) * fft.rfft(blocks[0], size).conj(), size)[lags]
+        energies += [np.square(block).sum() for block in blocks]
+    correlation /= np.sqrt(energies).prod() + 1e-60
+    best = np.abs(correlation).argmax()
+    shifted, plain = _sdr(correlation[[best, sample_rate]]).tolist()
+    return (int(lags[best]), shifted) if shifted > max(plain + 1, -6) else (0, plain)
 
 
 def find_delay(clean: np.ndarray, estimate: np.ndarray, sample_rate: int) -> int:

@@ -63,6 +63,7 @@ class SignalMetric(Metric):
             them as they come. By default, a clip whose channels are plainly in another order gets that as its problem.
     """
 
+    higher_is_better = True
     best_order: bool | None = None
 
     def __init__(self, sample_rate: int = 16000, *, best_order: bool | None = None) -> None:

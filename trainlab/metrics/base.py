@@ -79,13 +79,13 @@ class Metric(ABC):
 
     Attributes:
         name: What the score is called in the history, as in `valid/<name>`.
-        higher_is_better: Whether a higher score is a better one. It is true by default.
+        higher_is_better: Whether a higher score is a better one. Without it, monitoring the score needs `mode=`.
         inline: Whether `submit` does the work on the calling thread, which suits a very cheap metric. By default it
             hands the work to the scoring pool.
     """
 
     name: str
-    higher_is_better: bool = True
+    higher_is_better: bool | None = None
     inline: bool = False
 
     @abstractmethod

@@ -348,7 +348,6 @@ def score_folders(
     cleans_at, estimates_at = Path(clean_dir).expanduser(), Path(estimate_dir).expanduser()
     incomplete = {_SOURCE.sub("", name) for name in pairing.unpaired} if best_order else set()
     samples = _by_sample(pairing.pairs, best_order)
-    files += [_unscored(name, "one of its sources has no partner", metrics) for name in incomplete & samples.keys()]
     futures = [
         pool.submit(_score_pair, name, [(estimates_at / a, cleans_at / b) for a, b in own], metrics, align, best_order)
         for name, own in samples.items()
@@ -358,6 +357,12 @@ def score_folders(
         pool.submit(_without_estimate, name, cleans_at / name, problem, metrics, best_order)
         for name, problem in lacking.items()
     ]
+    for name in incomplete & samples.keys():
+        problem, (_, clean), *others = "one of its sources has no partner", *samples[name]
+        if others:  # A source too many must not get a hard mixture left out.
+            futures.append(pool.submit(_without_estimate, name, cleans_at / clean, problem, metrics, best_order))
+        else:
+            files.append(_unscored(name, problem, metrics))
     try:
         with tqdm(futures, "Scoring", unit="file", leave=False, delay=1, disable=not sys.stderr.isatty()) as bar:
             files += [future.result() for future in bar]

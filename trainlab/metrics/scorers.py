@@ -11,7 +11,7 @@ import itertools
 import math
 import re
 import warnings
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
@@ -21,7 +21,7 @@ import numpy as np
 import torch
 
 from ..data.stand_ins import scores_of_stand_ins
-from ..data.structure import CPU, detached, leaves_of, select_rows, tensors_in, to_device
+from ..data.structure import CPU, detached, leaves_of, map_leaves, select_rows, tensors_in, to_device
 from ..errors import TrainlabError, TrainlabWarning
 from ..loop.evaluation import pieces
 from ..loop.plugins import Plugin, TrainState
@@ -29,7 +29,7 @@ from ..loop.scores import Problem, Scores, UnscoredError
 from ..loop.step import Step
 from ..loop.triggers import Every, Interval
 from .base import Metric, Score
-from .joining import Pair, end_to_end, is_mean, pools, ragged_axes, rows_of, stacked
+from .joining import Pair, end_to_end, is_mean, pools, ragged_axes, reads_first_only, rows_of, stacked
 from ..store.writer import Rows
 
 # %% ../../nbs/metrics/scorers.ipynb #16b11e16
@@ -39,7 +39,7 @@ class _Scorer:
         self.higher_is_better: bool | None = getattr(metric, "higher_is_better", None)
 
     def begin(self, scores: Scores, prefix: str) -> None:
-        self.scores, self.prefix = scores, prefix
+        self.scores, self.prefix, self.muted = scores, prefix, _Muted()
 
     def update(self, output: Any, target: Any, samples: Sequence[str]) -> None:
         raise NotImplementedError
@@ -58,11 +58,16 @@ class _OwnScorer(_Scorer):
     def update(self, output: Any, target: Any, samples: Sequence[str]) -> None:
         if not len(output) == len(target) == len(samples):
             raise TrainlabError(f"{self.name} needs an output and a target for each sample, along their first axis.")
+        self.muted.note(output, target, samples)
         self.waiting.extend(zip(samples, map(self.metric.submit, output, target), strict=True))
         self._count(len(self.waiting) - self.MOST_WAITING)
 
     def finish(self) -> None:
         self._count(len(self.waiting))
+        self.muted.spoil(self.scores, self.prefix, self._values)
+
+    def _values(self, output: Any, target: Any) -> dict[str, np.ndarray]:
+        return {self.name: self.metric(output, target)}
 
     def _count(self, how_many: int) -> None:
         for _ in range(how_many):
@@ -73,35 +78,68 @@ class _OwnScorer(_Scorer):
             else:
                 self.scores.add(f"{self.prefix}/{self.name}", [sample], [score.value], reasons=[score.problem])
 
-# %% ../../nbs/metrics/scorers.ipynb #2da49fc8
+# %% ../../nbs/metrics/scorers.ipynb #fa6366ee
+def _waveforms(data: Any, size: int) -> dict[int, torch.Tensor]:
+    """The tensors in a batch of `size` samples that could be waveforms, by their places among its leaves."""
+    return {
+        place: leaf
+        for place, leaf in enumerate(leaves_of(data))
+        if isinstance(leaf, torch.Tensor)
+        and leaf.is_floating_point()
+        and leaf.ndim > 1
+        and len(leaf) == size
+        and leaf.shape[-1] >= 256
+    }
+
+
 class _Muted:
-    """The samples whose output is constant, and whose target is a waveform."""
+    """The samples whose output has a silent waveform where their target has a sounding one."""
 
     def __init__(self) -> None:
-        self.samples: list[str] = []
+        # Both are kept by the waveform's place in the output. An example is a sample, and its target's waveform.
+        self.levels: dict[int, dict[str, float]] = defaultdict(dict)  # as shares of the targets' levels
+        self.examples: dict[int, tuple[Any, Any, torch.Tensor]] = {}
 
     def note(self, output: Any, target: Any, samples: Sequence[str]) -> None:
-        tensors = isinstance(output, torch.Tensor) and isinstance(target, torch.Tensor)
-        if not (tensors and output.is_floating_point() and target.is_floating_point() and output.shape == target.shape):
-            return
-        if output.ndim < 2 or len(output) != len(samples) or output.shape[-1] < 256:
-            return
-        (low, high), (lowest, highest) = (side.aminmax(dim=-1) for side in (output, target))
-        muted = ((low == high) & (lowest < 0) & (highest > 0)).reshape(len(output), -1).any(1)
-        for row in muted.nonzero()[:, 0].tolist():
-            self.samples.append(samples[row])
-            self.target = target[row : row + 1]
+        size = len(samples)
+        for (place, given), wanted in itertools.product(
+            _waveforms(output, size).items(), _waveforms(target, size).values()
+        ):
+            if given.shape[-1] != wanted.shape[-1] or given.numel() != wanted.numel():
+                continue
+            wanted = wanted.reshape(given.shape).to(given.device)
+            (low, high), (lowest, highest) = given.aminmax(dim=-1), wanted.aminmax(dim=-1)
+            levels = (
+                ((high - low) / (highest - lowest)).where((lowest < 0) & (highest > 0), 1).reshape(size, -1).amin(1)
+            )
+            for row in (levels < 1e-4).nonzero()[:, 0].tolist():
+                self.levels[place][samples[row]] = levels[row].item()
+                self.examples[place] = *rows_of(output, target, size, [row])[0], wanted[row : row + 1]
 
     def spoil(self, scores: Scores, prefix: str, values: Callable[[Any, Any], Mapping[str, np.ndarray]]) -> None:
-        """Spoil those of a metric's `values` that are the same for a loud and a quiet output."""
-        with suppress(Exception), warnings.catch_warnings(action="ignore"):  # It need not take a batch of one.
-            if self.samples:
-                echoed = self.target + self.target.flip(-1) / 2
-                quiet, loud, other = (values(one, self.target) for one in (echoed, 4 * echoed, echoed.roll(7, -1)))
+        """Spoil those of a metric's `values` that ignore an output's level, until that is as low as these."""
+
+        def values_with(place: int, waveform: torch.Tensor) -> Mapping[str, np.ndarray]:
+            (output, target, _), places = self.examples[place], itertools.count()
+            return values(map_leaves(lambda leaf: waveform if next(places) == place else leaf, output), target)
+
+        def agree(first: np.ndarray, second: np.ndarray) -> bool:
+            return np.allclose(first, second, 1e-2, 0)
+
+        for place, levels in self.levels.items():
+            with suppress(Exception), warnings.catch_warnings(action="ignore"):  # It need not take a batch of one.
+                clean, level = self.examples[place][2], min(levels.values())
+                echoed = clean + clean.flip(-1) / 2
+                quiet, loud, other = (values_with(place, trial) for trial in (echoed, 4 * echoed, echoed.roll(7, -1)))
+                faint = values_with(place, level * echoed) if level else {}
                 for name, value in quiet.items():
-                    if np.allclose(value, loud[name], 1e-2, 0) and not np.allclose(value, other[name], 1e-2, 0):
-                        new = {*self.samples} - scores.spoiled.get(f"{prefix}/{name}", set())
-                        scores.spoil(f"{prefix}/{name}", sorted(new), "the estimate is silent")
+                    if agree(value, loud[name]) and not any(
+                        agree(value, trial[name]) for trial in (other, faint) if trial
+                    ):
+                        full_name = f"{prefix}/{name}"
+                        known = {*scores.spoiled.get(full_name, ()), *scores.unscorable.get(full_name, ())}
+                        if new := sorted(levels.keys() - known):
+                            scores.spoil(full_name, new, "the estimate is silent")
 
 # %% ../../nbs/metrics/scorers.ipynb #80f03b22
 def _array(value: Any) -> np.ndarray:
@@ -124,7 +162,7 @@ class _FunctionScorer(_Scorer):
     def begin(self, scores: Scores, prefix: str) -> None:
         super().begin(scores, prefix)
         self.kept: list[tuple[Any, Any, Sequence[str]]] | None = []  # None while batches are scored as they come
-        self.size, self.device, self.muted = 0, CPU, _Muted()
+        self.size, self.device = 0, CPU
         self.names: dict[str, None] = {}  # of the scores that it has given
         self.raised: list[tuple[str, str, bool]] = []  # each sample on which it raised, why, and if that was spoiled
 
@@ -135,7 +173,7 @@ class _FunctionScorer(_Scorer):
         tensors = [leaf for leaf in leaves_of((output, target)) if isinstance(leaf, torch.Tensor)]
         self.device = tensors[0].device if tensors else self.device
         self.muted.note(output, target, samples)
-        if self.kept == [] and self._is_per_sample(output, target, len(samples)):
+        if self.kept == [] and all(self._per_sample(output, target, len(samples)).values()):
             self.kept = None
         if self.kept is None:
             self._score_batch(output, target, samples)
@@ -148,17 +186,14 @@ class _FunctionScorer(_Scorer):
                 raise self._refusal(f"its outputs and targets come to over {self.MOST_KEPT >> 20} MB")
             self._score_kept_batches()
 
-    def _is_per_sample(self, output: Any, target: Any, size: int) -> bool:
-        """Whether its values follow the number of samples, which one more sample tells from the number of classes."""
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                found = self._values(output, target)
-                if not any(value.shape[:1] == (size,) for value in found.values()):
-                    return False
+    def _per_sample(self, output: Any, target: Any, size: int) -> dict[str, bool]:
+        """Whether each value follows the number of samples, which one more sample tells from the number of classes."""
+        # An error is for the whole set, or each sample, to show.
+        with suppress(Exception), warnings.catch_warnings(action="ignore"):
+            if any(value.shape[:1] == (size,) for value in self._values(output, target).values()):
                 more = (select_rows([part], [*range(size), 0], size)[0] for part in (output, target))
-                return any(value.shape[:1] == (size + 1,) for value in self._values(*more).values())
-        except Exception:  # which is for the whole set, or each sample, to show
-            return False
+                return {name: value.shape[:1] == (size + 1,) for name, value in self._values(*more).items()}
+        return {self.name: False}
 
     def _spread_samples(self) -> list[Pair]:
         """A few samples from all over the kept batches."""
@@ -166,9 +201,15 @@ class _FunctionScorer(_Scorer):
         chosen = (places[at] for at in np.linspace(0, len(places) - 1, min(len(places), self.MOST_TRIED), dtype=int))
         return [rows_of(output, target, len(names), [row])[0] for (output, target, names), row in chosen]
 
+    def _is_for_one_sample(self) -> bool:
+        """Whether the batches have one sample each, and the function would read no other."""
+        with warnings.catch_warnings(action="ignore"):
+            are_single = all(len(names) == 1 for _, _, names in self.kept or ())
+            return are_single and reads_first_only(self._values, self._spread_samples())
+
     def _is_mean(self) -> bool | None:
         with warnings.catch_warnings(action="ignore"):
-            return is_mean(self._values, self._spread_samples())
+            return self._is_for_one_sample() or is_mean(self._values, self._spread_samples())
 
     def _refusal(self, why: str) -> UnscoredError:
         return UnscoredError(
@@ -191,18 +232,25 @@ class _FunctionScorer(_Scorer):
     def _score_whole(self, kept: Sequence[tuple[Any, Any, Sequence[str]]]) -> None:
         samples = [name for _, _, names in kept for name in names]
         whole = stacked([batch[:2] for batch in kept], [len(names) for _, _, names in kept]) or self._joined(kept)
-        if whole is None:
+        if whole is None or self._is_for_one_sample():
             return self._score_kept_batches()
         try:
             found, reason = self._values(*whole), "it is not finite for its set"
         except Exception as error:
             found, reason = {}, f"{type(error).__name__}: {error}"
+        could_be = any(value.shape[:1] == (len(samples),) for value in found.values())
+        per_sample = (
+            {name for name, is_so in self._per_sample(*whole, len(samples)).items() if is_so} if could_be else set()
+        )
         failed = [name for name, value in found.items() if not value.ndim and not np.isfinite(value)]
-        per_sample = any(value.shape[:1] == (len(samples),) for value in found.values())
-        if per_sample and self._is_per_sample(*whole, len(samples)):
+        if per_sample and per_sample == found.keys():
             return self._score_kept_batches()
-        if (failed or not found) and self._is_mean() is not False:
+        if (
+            failed or not found or not _is_finite({name: found[name] for name in per_sample})
+        ) and self._is_mean() is not False:
             return self._score_kept_batches()  # This names the samples at fault.
+        for name in sorted(per_sample):
+            self.scores.add(f"{self.prefix}/{name}", samples, found.pop(name).reshape(len(samples), -1).mean(1))
         if not found:
             warnings.warn(f"The metric {self.name} raised {reason}.", TrainlabWarning, 1)
         for name, value in found.items():
@@ -269,7 +317,6 @@ class _WholeSetScorer(_Scorer):
     def begin(self, scores: Scores, prefix: str) -> None:
         super().begin(scores, prefix)
         self.raised: list[tuple[Sequence[str], str]] = []  # the batches that only other outputs could be scored on
-        self.muted = _Muted()
         self.metric.reset()
 
     def update(self, output: Any, target: Any, samples: Sequence[str]) -> None:

@@ -69,7 +69,7 @@ class TextAccuracy(Metric):
         decode: Turns one sample's output into a string. The default suits outputs that are strings already.
     """
 
-    name, inline = "accuracy", True
+    name, higher_is_better, inline = "accuracy", True, True
 
     def __init__(self, decode: Callable[[Any], str] = str) -> None:
         self.decode = decode

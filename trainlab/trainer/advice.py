@@ -74,7 +74,9 @@ def sign_of_epochs(scheduler: Any, goal: Goal, steps_per_epoch: int | None) -> s
         is_short &= not steps_per_epoch or end % steps_per_epoch > 0 or end < 3 * steps_per_epoch
     else:
         is_short = end <= epochs + 1 and end <= steps / 2
-    if is_short or (goal and end < (steps_per_epoch or 0) and end <= min(_MOST_EPOCHS, steps / 4)):
+    # A cosine that is stepped past its end swings back up. Only one of whole epochs is likely to be meant so.
+    overruns = len(rises_again) > 0 and not (steps_per_epoch and end % steps_per_epoch == 0)
+    if is_short or (goal and (overruns or end < (steps_per_epoch or 0)) and end <= min(_MOST_EPOCHS, steps / 4)):
         return f"it has run its course by step {end}"
     is_stair = not warms_up and falls[0] + 1 not in falls
     return f"it first lowers the learning rate at step {first}" if is_stair and fits_epochs(first) else None

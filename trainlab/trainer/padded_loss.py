@@ -16,6 +16,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from ..data.batches import collated
 from ..data.padding import has_padding, padding_of
@@ -52,29 +54,57 @@ def _with_padding(sample: Any, share: float) -> Any:
     return map_leaves(cut, cloned(sample))
 
 # %% ../../nbs/trainer/padded_loss.ipynb #dbaaca30
+_DRAWS = (torch.rand, torch.randn, torch.randint, torch.rand_like, torch.randn_like, torch.randint_like, torch.normal)
+_STOCK_LOSSES = (
+    *(functional.cross_entropy, functional.nll_loss, functional.kl_div, functional.mse_loss, functional.l1_loss),
+    *(functional.smooth_l1_loss, functional.huber_loss),
+    *(functional.binary_cross_entropy, functional.binary_cross_entropy_with_logits),
+)
+
+
+class _Holding(TorchFunctionMode):
+    """A block that fills empty `records` with noise and with what stock losses are given, or else puts those back."""
+
+    def __init__(self, records: dict[Any, Tensor]) -> None:
+        super().__init__()
+        self.records, self.is_recording, self.counts = records, not records, defaultdict[Any, int](int)
+
+    def held(self, maker: Any, tensor: Tensor, may_grow: bool = True) -> Tensor:
+        """The next tensor of a module or a function, with the record in place of its beginning."""
+        self.counts[maker] += 1
+        if self.is_recording:
+            self.records[maker, self.counts[maker]] = tensor.clone()
+            return tensor
+        alone = self.records.get((maker, self.counts[maker]))
+        if (
+            alone is None
+            or alone.ndim != tensor.ndim
+            or any(map(int.__gt__ if may_grow else int.__ne__, alone.shape, tensor.shape))
+        ):
+            return tensor
+        tensor = tensor.clone()
+        tensor[tuple(map(slice, alone.shape))] = alone
+        return tensor
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in _STOCK_LOSSES and args:
+            args = self.held(function, args[0], may_grow=False), *args[1:]
+        output = function(*args, **(kwargs or {}))
+        return self.held(function, output) if function in _DRAWS else output
+
+
 @contextmanager
 def _holding_outputs(model: nn.Module, records: dict[Any, Tensor], fewest_axes: int) -> Iterator[None]:
-    """A block that fills empty `records` with the outputs of modules, or else puts them into the new outputs."""
-    is_recording, counts = not records, defaultdict[nn.Module, int](int)
+    """A block like `_Holding`, which also holds the outputs of modules."""
 
     def hook(module: nn.Module, inputs: Any, output: Any) -> Any:
         def held(leaf: Any) -> Any:
-            if not (isinstance(leaf, Tensor) and leaf.ndim >= fewest_axes and leaf.dtype.to_real().is_floating_point):
-                return leaf
-            counts[module] += 1
-            if is_recording:
-                records[module, counts[module]] = leaf.clone()
-                return leaf
-            alone = records.get((module, counts[module]))
-            if alone is None or alone.ndim != leaf.ndim or any(map(int.__gt__, alone.shape, leaf.shape)):
-                return leaf
-            leaf = leaf.clone()
-            leaf[tuple(map(slice, alone.shape))] = alone
-            return leaf
+            is_array = isinstance(leaf, Tensor) and leaf.ndim >= fewest_axes and leaf.dtype.to_real().is_floating_point
+            return holding.held(module, leaf) if is_array else leaf
 
         return map_leaves(held, output)
 
-    with ExitStack() as stack:
+    with _Holding(records) as holding, ExitStack() as stack:
         for module in model.modules():
             if not isinstance(module, torch.jit.ScriptModule):  # These take no hooks.
                 stack.enter_context(module.register_forward_hook(hook))
@@ -91,7 +121,7 @@ def _differ(*losses: Tensor) -> bool:
 def counted_padding(step_fn: Callable[..., Any], model: nn.Module, sample: Any) -> tuple[float, float] | None:
     """The loss of a batch of one without its padding and with it, if `step_fn` counts that padding.
 
-    It raises if that cannot be told, as when the step draws noise of the padded shape.
+    It raises if that cannot be told, as when the step draws its noise from NumPy.
     """
 
     def loss_with(share: float, seed: int = 0) -> Tensor:
