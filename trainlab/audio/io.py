@@ -180,7 +180,7 @@ def _opened(source: str | os.PathLike[str]) -> Iterator[_Sndfile | _FFmpeg]:
     known = head.startswith(_SIGNATURES) or head[4:8] == b"ftyp"
     try:
         where = inner.open() if inner else f"file:{path}"
-        with av.open(where, "r", container_options=options, metadata_errors="ignore") as container:
+        with av.open(where, "r", container_options=options) as container:
             decoder = _FFmpeg(container, path)
             known = True
             yield decoder

@@ -109,7 +109,7 @@ def _sibling_splits(names: Set[str]) -> Mapping[str, str | None]:
     if {name.lower() for name in names} == _SHORT_NAMES.keys():
         return {name: _SHORT_NAMES[name.lower()] for name in names}
     hinted, alike = {name: role for name in names if (role := split_named(name, True))}, defaultdict(list)
-    for name, role in hinted.items():
+    for name in hinted:
         rest = (word for word in _words(name) if not _set_of(word) and not re.fullmatch(_BESIDE, word))
         alike[*rest].append(name)
     named = {name: role for name, role in hinted.items() if split_named(name)}
@@ -225,7 +225,7 @@ def _rows_in(table: Path) -> dict[str, dict[str, Any]]:
 
 
 def with_tables(origins: list[SampleOrigin]) -> tuple[list[SampleOrigin], list[str]]:
-    """The origins with what the tables beside their files say of them, and the names of the tables that say anything."""
+    """The origins with what the tables beside their files say of them, and the names of those tables."""
     firsts = [origin.content[0] if origin.content and not origin.column("path") else None for origin in origins]
     if not firsts or not all(isinstance(first, str | os.PathLike) for first in firsts):
         return origins, []

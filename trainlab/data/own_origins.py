@@ -58,7 +58,7 @@ def _hop(before: np.ndarray | None, after: np.ndarray | None) -> int | None:
     if before is None or after is None:
         return None
     for order in ("C", "F") if after.ndim > 1 else ("C",):
-        earlier, later = before.ravel(order), after.ravel(order)  # type: ignore[call-overload]
+        earlier, later = before.ravel(order), after.ravel(order)
         hops = np.flatnonzero(earlier[1:-2] == later[0]) + 1
         for ahead in range(1, min(len(later), 16)):
             hops = hops[(hops + ahead >= len(earlier)) | (earlier.take(hops + ahead, mode="clip") == later[ahead])]

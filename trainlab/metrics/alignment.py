@@ -34,7 +34,7 @@ def _peak(clean: np.ndarray, estimate: np.ndarray, sample_rate: int) -> tuple[in
         correlation += fft.irfft(fft.rfft(blocks[1], size) * fft.rfft(blocks[0], size).conj(), size)[lags]
         energies += [np.square(block).sum() for block in blocks]
     correlation /= np.sqrt(energies).prod() + 1e-60
-    best = np.abs(correlation).argmax()
+    best = int(np.abs(correlation).argmax())
     shifted, plain = _sdr(correlation[[best, sample_rate]]).tolist()
     return (int(lags[best]), shifted) if shifted > max(plain + 1, -6) else (0, plain)
 
