@@ -23,6 +23,7 @@ from ..data.batches import Batch
 from ..data.seeds import seed_at
 from ..data.structure import cloned, detached, to_device
 from ..errors import TrainlabError, format_names, unknown_name
+from .accumulation import Accumulation, InnerGradients
 from .distributed import SINGLE_PROCESS, Distributed
 from .inventory import Inventory
 from .logs import Logged
@@ -163,11 +164,6 @@ def _values(optimizers: Mapping[str, Optimizer], phases: list[Phase], logged: Lo
 def _objective(loss: Loss, size: int, step_size: int) -> Tensor:
     objective = loss.objective() if size == step_size or loss.summed else loss.sums(size)[0] / step_size
     loss.elements = None  # which are as large as the output
-    if not objective.requires_grad:
-        raise TrainlabError(
-            "The loss does not depend on any parameter that needs a gradient. Look for detach(), no_grad(), "
-            "item(), a new tensor made from numbers, or a model that is frozen whole."
-        )
     return objective
 
 # %% ../../nbs/loop/step.ipynb #7987618b
@@ -200,6 +196,13 @@ def _trains_fp16(number: int, phase: Phase, model: nn.Module) -> TrainlabError:
         f"Step {number} would train float16 weights, such as {names.get(id(weight), 'one outside the model')}. In "
         "float16 small updates are lost, and Adam divides by zero. Call model.float(), or give from_pretrained "
         "dtype=torch.float32. To compute in half precision all the same, pass precision='bf16' or 'fp16'."
+    )
+
+
+def _untrainable() -> TrainlabError:
+    return TrainlabError(
+        "The loss does not depend on any parameter that needs a gradient. Look for detach(), no_grad(), "
+        "item(), a new tensor made from numbers, or a model that is frozen whole."
     )
 
 
@@ -331,39 +334,72 @@ class TrainStep:
         step_size = sum(len(batch.indexes) for batch in batches)
         for optimizer in self.optimizers.values():  # before the forward pass, which may call backward itself
             optimizer.zero_grad()
+        is_plain = len(batches) == 1 and scale == 1 and dist.size == 1
+        factor = scale * dist.size  # DDP gives the mean over the ranks.
+        inner = None if is_plain and len(self.optimizers) == 1 else InnerGradients(self.optimizers)
         for index in itertools.count():
             phase, objective = None, None
+            accumulation = None if is_plain else Accumulation(step_size, factor)
             with dist.sharing_errors():
                 for batch in own:
-                    if objective is not None:  # the last batch's waits until the ranks have agreed on the phase
-                        self._backward(objective, scale)
-                        if phase and (self.compiled is not None or is_compiled(self.model)):
+                    if objective is not None and phase and accumulation:  # The last batch waits for the other ranks.
+                        accumulation.backward(objective, phase.optimizers)
+                        self.timer.lap("backward")
+                        if self.compiled is not None or is_compiled(self.model):
                             _copy_out_of_graph(phase)
                     seed_at(self.seed, "step", number, batch.part, batch.rank, index, device=self.device)
                     logged.start_batch(batch)
+                    if inner:
+                        inner.before_code()
                     if index == 0:
                         offers[batch.place], has_more = self._forward(batch, carries)
-                    objective = None
-                    if (offer := next(offers[batch.place], None)) is not None:
-                        phase = self._join(phase, index, optimizer_name(self.optimizers, offer))
+                    objective, size = None, len(batch.indexes)
+                    offer = next(offers[batch.place], None)
+                    name = None if offer is None else optimizer_name(self.optimizers, offer)
+                    if inner:
+                        inner.after_code([] if name is None else self._optimizers_called(name), size / step_size)
+                    if offer is not None and name is not None:
+                        phase = self._join(phase, index, name)
                         phase.batches.append(batch)
                         phase.results.append(result := as_result(offer[1]))
-                        objective = _objective(result.loss, len(batch.indexes), step_size)
+                        objective = _objective(result.loss, size, step_size)
+                        if not objective.requires_grad:  # It is only to be logged, if the step made the gradients.
+                            if not (inner.reach(phase.optimizers) if inner else phase.gradients):
+                                raise _untrainable()
+                            objective = objective.detach().requires_grad_()
+                        if accumulation:
+                            accumulation.add(result.loss, size)
                     self.timer.lap("forward")
-            if dist.size > 1:  # a rank without samples learns of the phase from the others
-                heard = dist.exchange("a backward pass", (phase.name if phase else None, has_more))
-                has_more = any(more for _, more in heard)
-                for name in (name for name, _ in heard if name is not None):
+            groups = {*accumulation.names} if accumulation else set()
+            has_inner = bool(inner and phase and inner.reach(phase.optimizers))
+            if dist.size > 1:  # A rank without samples learns of the phase from the others.
+                said = dist.exchange("a backward pass", (phase.name if phase else None, has_more, has_inner, groups))
+                names, continues, inners, groups_by_rank = zip(*said, strict=True)
+                has_more, has_inner, groups = any(continues), any(inners), set().union(*groups_by_rank)
+                for name in (name for name in names if name is not None):
                     phase = self._join(phase, index, name)
             if phase is None:
                 return
-            self._backward(objective, scale, last_of=phase)
+            inner_gradients, settled_loss = inner.hand_over(phase.optimizers) if inner else {}, None
+            if accumulation and (has_inner or (len(groups) > 1 and len(batches) > 1)):
+                objective, settled_loss = accumulation.settle(inner_gradients, phase.optimizers, dist)
+            else:
+                for weight, gradient in inner_gradients.items():
+                    weight.grad = gradient
+            self._last_backward(phase, objective, factor)
             if self.while_computing and not has_more:
                 self.while_computing()
-            self._measure(phase, number, batches, logged, objective if len(batches) == 1 else None, scale)
+            whole_objective = objective if len(batches) == 1 else None
+            self._measure(phase, number, batches, logged, whole_objective, scale, settled_loss)
             yield phase
             if not has_more:
                 return
+            if inner is None:
+                inner = InnerGradients(self.optimizers)
+                inner.hand_over(phase.optimizers)
+
+    def _optimizers_called(self, name: str) -> list[Optimizer]:
+        return [self.optimizers[name]] if name else list(self.optimizers.values())
 
     def _forward(self, batch: Batch, carries: dict[Any, Any] | None) -> tuple[Iterator[Any], bool]:
         """A batch's (optimizer, loss) pairs, and whether there may be more than one."""
@@ -377,7 +413,7 @@ class TrainStep:
     def _join(self, phase: Phase | None, index: int, name: str) -> Phase:
         """The phase that a batch's loss belongs to. The first batch begins it."""
         if phase is None:
-            phase = Phase(index, name, [self.optimizers[name]] if name else list(self.optimizers.values()))
+            phase = Phase(index, name, self._optimizers_called(name))
             if index:  # the earlier phases' losses have reached its parameters too
                 for optimizer in phase.optimizers:
                     optimizer.zero_grad()
@@ -386,19 +422,25 @@ class TrainStep:
             raise TrainlabError("The batches of one step must yield their optimizers in one order.")
         return phase
 
-    def _backward(self, objective: Tensor | None, scale: float, last_of: Phase | None = None) -> None:
-        factor = scale * self.dist.size  # DDP gives the mean over the ranks
+    def _last_backward(self, phase: Phase, objective: Tensor | None, factor: float) -> None:
         loss = objective if objective is None or factor == 1 else objective * factor
-        if last_of and self.dist.size > 1:
-            self.reducer.backward(loss, last_of.optimizers)
-        elif loss is not None:
+        if self.dist.size > 1:
+            self.reducer.backward(loss, phase.optimizers)
+        elif loss is not None and loss.requires_grad:
             loss.backward()
         self.timer.lap("backward")
 
     def _measure(
-        self, phase: Phase, number: int, batches: list[Batch], logged: Logged, objective: Tensor | None, scale: float
+        self,
+        phase: Phase,
+        number: int,
+        batches: list[Batch],
+        logged: Logged,
+        objective: Tensor | None,
+        scale: float,
+        settled_loss: float | None,
     ) -> None:
-        """Fetch the phase's numbers, and correct its gradients for the weights and the scale."""
+        """Fetch the phase's numbers, and correct its gradients for the scale and, unless settled, for the weights."""
         if not (gradients := phase.gradients):
             raise TrainlabError(
                 f"The loss reaches none of the parameters of {phase.name or 'the optimizer'}. "
@@ -412,7 +454,9 @@ class TrainStep:
         )
         weight = phase.combine(self.dist.exchange("a step's numbers", own), batches)
         factor = 1.0
-        if len(batches) > 1 and not phase.summed:
+        if settled_loss is not None:
+            phase.loss = settled_loss
+        elif len(batches) > 1 and not phase.summed:
             factor = sum(len(batch.indexes) for batch in batches) / (weight or 1)
         if factor != scale:
             phase.scale_gradients(factor / scale)
