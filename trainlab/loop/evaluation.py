@@ -35,6 +35,7 @@ from ..data.seeds import seed_at
 from ..data.shares import WHOLE, Share
 from ..data.sources import Source, without_names
 from ..data.structure import to_device
+from ..data.turns import generators_turn
 from ..errors import TrainlabError, format_names
 from .distributed import SINGLE_PROCESS, Distributed
 from .faults import Fault, Results, failed_in, fault_of, garbled_rows, losses_by_name, with_nan_counted
@@ -308,6 +309,7 @@ class Evaluator:
             closing(self.source.stream(Cursor(), 1, share)) as stream,
         ):
             for loaded in islice(stream, batches):
+                generators_turn.give_way()  # A cell does not have to wait for a whole validation.
                 if self.left_out:
                     loaded = without_names(self.source, loaded, functools.partial(self.left_out, self.prefix))
                 if self.retry and loaded.failures:

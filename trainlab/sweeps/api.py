@@ -21,7 +21,7 @@ from ..store.options import flat
 from ..store.sweeps import SweepFolder, SweepTrial, over_repeats
 from .plan import Plan, as_recipe
 from .trial import Job, TrialEnd, packed, run_in_process, slot_environment
-from ..trainer.background import kernel_shell
+from ..trainer.cells import kernel_shell
 from ..trainer.kernel import live_sweeps, note_sweep, stop_leftovers
 
 if TYPE_CHECKING:

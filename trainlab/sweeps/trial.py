@@ -140,7 +140,7 @@ class Job:
             raise TrainlabError(f"{self.path} holds a run, and {cause}. Delete it, or sweep into another run_dir.")
         pruning = [Pruning(str(self.path.parent), self.pruner)] if self.pruner else []
         trainer.configure(progress=False, resume=True, plugins=[*trainer.config.plugins, *pruning])
-        trainer.start(alongside=True)
+        trainer.start(alongside=True, exclusive=False)  # This thread only waits.
         assert trainer.engine is not None
         control, paused_itself = trainer.engine.control, None
         while trainer.live:

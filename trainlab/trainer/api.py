@@ -22,6 +22,7 @@ from ..config import TrainerConfig, check_names, options_help
 from ..data.batches import Batch
 from ..data.own_batches import require_agreement, with_batch_size
 from ..data.seeds import kept_generators, restored_generators
+from ..data.turns import generators_turn
 from ..deploy.runs import Export
 from ..deploy.signature import copy_of
 from ..errors import TrainlabError, TrainlabWarning
@@ -39,9 +40,10 @@ from ..run import Run
 from ..store.checkpoints import Checkpoint
 from ..store.folder import RunFolder
 from ..torch_internals import uncompiled
-from .background import BackgroundThread, kernel_shell
+from .background import BackgroundThread
 from .build import Components
 from .built_weights import takes_latest
+from .cells import kernel_shell, require_no_profiler
 from .checkpointer import latest_state
 from .commands import Commands
 from .control import held_signals
@@ -114,7 +116,7 @@ class Trainer:
         self.run: Run | None = None
         self.engine: Engine | None = None  # the latest
         self._thread: BackgroundThread | None = None
-        self._initialised = False
+        self._initialised, self._exclusive = False, True
         self._weights_from: Checkpoint | None = None  # set while the model holds weights that were only loaded
 
     def configure(self, **options: Any) -> Self:
@@ -228,7 +230,7 @@ class Trainer:
         min_delta: float = 0.0,
         targets: Sequence[str] = (),
         resume: bool | None = None,
-        exclusive: bool = False,
+        exclusive: bool = True,
         alongside: bool = False,
     ) -> Run:
         """As `fit`, but in the background: it returns the run at once. With no limit, it trains until it is stopped.
@@ -242,8 +244,8 @@ class Trainer:
             targets: Stop when all of these hold, such as ["valid/accuracy >= 0.97", "epoch >= 5"].
             resume: False starts a new run in a numbered folder beside an existing one. None follows the Trainer's
                 `resume`.
-            exclusive: Hold training while any cell of the notebook runs, so that a cell that draws random numbers
-                cannot change the result.
+            exclusive: Whether training and your own code take turns, so that neither changes the other's random
+                numbers. With False neither waits for the other, which is right only if your code draws none.
             alongside: Keep on with what this cell started when it last ran. By default that is saved and stopped.
         """
         goal = Goal(steps, epochs, minutes, patience, min_delta, targets or ()).over(self.config.goal)
@@ -251,7 +253,7 @@ class Trainer:
 
     def resume(self) -> Run:
         """Carry on in the background, whether paused or stopped."""
-        return self._start(self._last_goal(), None, exclusive=False, alongside=True)
+        return self._start(self._last_goal(), None, self._exclusive, alongside=True)
 
     def pause(self) -> None:
         """Pause after the step in hand, and save."""
@@ -358,7 +360,7 @@ class Trainer:
                 signalled=lambda: max(heard, default=0),
             )
             plots = _live_plots(run) if plotted else nullcontext()
-            with restored_generators(self.components.device), plots, self._noting_where():
+            with restored_generators(self.components.device), plots, self._noting_where(), generators_turn.lent():
                 engine.run(steps)
             heard.append(self.status.signal)  # another rank's SIGTERM ends this one too
             if self.status.halted:
@@ -375,12 +377,15 @@ class Trainer:
         if self.engine and self.run and self.live and goal == self.engine.goal and resume is not False:
             self.engine.control.resume()
             return self.run
+        if exclusive:
+            require_no_profiler()
+        self._exclusive = exclusive
         if not alongside:
             stop_leftovers()
         engine, run, _ = self._open(goal, resume, quiet=True, background=True)
         note_started(self)
         train = keeping_first_error(self.components.device)(self._noting_where()(engine.run))
-        self._thread = BackgroundThread(train, engine.control.gate, exclusive)
+        self._thread = BackgroundThread(train, engine.control.gate, self.components.device, exclusive)
         return run
 
     # Steering. Each change takes effect between steps, is recorded, and survives a resume.

@@ -15,7 +15,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from ..data.seeds import generators_turn, kept_generators
+from ..data.seeds import kept_generators
+from ..data.turns import generators_turn
 from ..errors import unknown_name
 from ..loop.distributed import LostRank
 from ..loop.plugins import Status

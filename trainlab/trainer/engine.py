@@ -16,8 +16,8 @@ from typing import Literal
 
 from ..data.batches import Batch
 from ..data.loading import torch_threads
-from ..data.seeds import generators_turn
 from ..data.shares import Share
+from ..data.turns import generators_turn
 from ..errors import TrainlabError
 from ..loop.attempt import Attempt, LoadError, NoGuard, Rollback, StepGuard
 from ..loop.goals import Goal

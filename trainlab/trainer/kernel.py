@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from ..run import Run
-from .background import kernel_shell
+from .cells import kernel_shell
 from .launch import short_path
 
 # %% ../../nbs/trainer/kernel.ipynb #53cc07ec

@@ -32,9 +32,9 @@ from ..loop.reduction import check_for_ranks
 from ..run import Run
 from ..store.folder import RunFolder
 from .advice import refuse, training_mistakes
-from .background import kernel_shell
 from .best import SaveBest
 from .build import Components
+from .cells import kernel_shell
 from .checkpointer import choose_folder
 from .engine import Engine
 from .seeding import choose_seed, draws_so_far

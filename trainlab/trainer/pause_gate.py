@@ -11,6 +11,8 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from ..data.turns import LendingLock, generators_turn
+
 # %% ../../nbs/trainer/pause_gate.ipynb #7a50dcf9
 class PauseGate:
     """Where a training thread waits between steps."""
@@ -19,9 +21,9 @@ class PauseGate:
         self.allowed: float = math.inf  # the steps that are left before a pause
         self.ended = False
         self._thread: int | None = None  # the identity of the training thread
-        self._changed, self._one_holder = threading.Condition(), threading.RLock()
+        self._changed, self._one_holder = threading.Condition(), LendingLock()
         self._holder: int | None = None
-        self._parked = self._cell_running = False
+        self._parked = False
 
     def enter(self) -> None:
         """Say that the caller is the training thread."""
@@ -39,18 +41,12 @@ class PauseGate:
             self.allowed = steps
             self._changed.notify_all()
 
-    def set_cell_running(self, running: bool) -> None:
-        """Hold training while a notebook's cell runs, or let it go on."""
-        with self._changed:
-            self._cell_running = running
-            self._changed.notify_all()
-
     def try_pass(self) -> bool:
         """Whether the training thread may take a step. If not, it is first parked for a moment, or through a hold."""
-        if self.allowed == math.inf and not (self._holder or self._cell_running):
+        if self.allowed == math.inf and not self._holder:
             return True
         with self._changed:
-            if self.allowed and not (self._holder or self._cell_running):
+            if self.allowed and not self._holder:
                 self.allowed -= 1
                 return True
             self._parked = True
@@ -63,7 +59,7 @@ class PauseGate:
     @property
     def wanted(self) -> bool:
         """Whether the training thread is to park as soon as it can."""
-        return bool(self._holder or self._cell_running or not self.allowed)
+        return bool(self._holder or not self.allowed)
 
     @property
     def on_training_thread(self) -> bool:
@@ -75,24 +71,16 @@ class PauseGate:
         """Whether the caller is the training thread or holds it, and so must not wait for it."""
         return threading.get_ident() in (self._thread, self._holder)
 
-    def wait_until_parked(self) -> None:
-        """Wait until the training thread is between steps, or has ended."""
-        with self._changed:
-            self._changed.wait_for(lambda: self._parked or self.ended)
-
     def wait_until(self, condition: Callable[[], bool], timeout: float | None = None) -> None:
         """Wait until the training thread has ended, or is parked with `condition` true."""
-        if self.mine:
-            return
-        held = self._cell_running
-        self.set_cell_running(False)  # a cell that waits for training draws no random numbers
-        try:
-            with self._changed:
-                self._changed.wait_for(lambda: self.ended or (self._parked and condition()), timeout)
-        finally:
-            self.set_cell_running(held)
-        if held:
-            self.wait_until_parked()
+        if not self.mine:
+            self._wait(condition, timeout)
+
+    def _wait(self, condition: Callable[[], bool], timeout: float | None = None) -> None:
+        with generators_turn.lent(), self._changed:
+            is_idle = self._changed.wait_for(lambda: self.ended or (self._parked and condition()), timeout)
+        if is_idle:
+            generators_turn.restore_users_state()
 
     @contextmanager
     def hold(self) -> Iterator[None]:
@@ -104,7 +92,7 @@ class PauseGate:
             try:
                 with self._changed:
                     self._holder = threading.get_ident()
-                    self.wait_until_parked()
+                self._wait(lambda: True)
                 yield
             finally:
                 with self._changed:

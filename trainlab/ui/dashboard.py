@@ -16,6 +16,7 @@ from typing import Any
 import ipywidgets as widgets
 from IPython import get_ipython
 
+from ..data.turns import LendingLock
 from ..errors import format_names
 from ..store import queries
 from ..store.votes import has_votes
@@ -69,7 +70,7 @@ class Following(Panel):
     def __init__(self) -> None:
         super().__init__()
         self.fault = View()
-        self._lock, self._wake = threading.RLock(), threading.Event()
+        self._lock, self._wake = LendingLock(), threading.Event()
         self._thread: threading.Thread | None = None
         self.is_live, self._saved, self._saved_at = False, object(), -math.inf
         self._shell = get_ipython() if hasattr(get_ipython(), "kernel") else None

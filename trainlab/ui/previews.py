@@ -6,12 +6,12 @@
 __all__ = ['preview_steps', 'preview_media', 'Previews']
 
 # %% ../../nbs/ui/previews.ipynb #37ef75b0
-import threading
 from typing import Any
 
 import ipywidgets as widgets
 import pandas as pd
 
+from ..data.turns import LendingLock
 from ..store import queries
 from ..store.links import file_within
 from ..store.writer import Media
@@ -52,7 +52,7 @@ class Previews(widgets.VBox):
         )
         self.label = widgets.Label(layout={"min_width": "150px"})
         self._bar = row(self.item, self.slider, self.label)
-        self._lock, self._showing, self._moving = threading.RLock(), tuple[Any, ...](), False
+        self._lock, self._showing, self._moving = LendingLock(), tuple[Any, ...](), False
         super().__init__([self._bar, self.view])
         for control in (self.item, self.slider):
             control.observe(lambda _: self._draw(), "value")
