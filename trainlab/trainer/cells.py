@@ -9,8 +9,10 @@ __all__ = ['kernel_shell', 'require_no_profiler', 'cells_taking_turns']
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from types import FrameType
 from typing import Any
 
@@ -19,7 +21,6 @@ from ..errors import TrainlabError
 
 # %% ../../nbs/trainer/cells.ipynb #32ae23e4
 _WAITS = {"sleep", "select", "poll", "control", "waitpid", "system", "pause", "input", "_accept", "acquire", "join"}
-_WAITS_ON_A_LOCK = {"Condition.wait", "Thread._wait_for_tstate_lock"}
 _BRIEF_WAITS = {"OutStream.flush", "Thread.start"}
 
 
@@ -27,9 +28,9 @@ def _is_waiting(frame: FrameType, function: Any) -> bool:
     """Whether a built-in function with one of those names, which `frame` is about to call, waits."""
     owner, caller = function.__self__, frame.f_code.co_qualname
     if function.__name__ == "acquire":
-        events_caller = frame.f_back and frame.f_back.f_back
-        is_brief = events_caller is not None and events_caller.f_code.co_qualname in _BRIEF_WAITS
-        return caller in _WAITS_ON_A_LOCK and owner.locked() and not is_brief
+        callers = [outer.f_code.co_qualname for outer, _ in islice(traceback.walk_stack(frame), 3)]
+        may_wait = caller == "Condition.wait" or callers[:2] == ["Thread._wait_for_tstate_lock", "Thread.join"]
+        return may_wait and owner.locked() and _BRIEF_WAITS.isdisjoint(callers)
     if function.__name__ == "join":  # Python 3.13 joins a thread in this way.
         return caller == "Thread.join"
     module = function.__module__ or type(owner).__module__
