@@ -323,6 +323,16 @@ def test_a_wait_is_shown_and_can_be_steered(tmp_path):
     assert (run.status, run.step, run.folder.about()["waiting"]) == ("stopped", 8, None)
 
 
+def test_a_quarantined_file_that_is_deleted_is_no_sign_of_an_outage(tmp_path):
+    files = Drive(tmp_path / "away", away=[7, 8])
+    trainer = trainer_for(tmp_path / "run", files, outage_minutes=0.005)
+    trainer.fit(1)
+    trainer.quarantine("8")
+    files.leave()
+    run = trainer.fit(3)
+    assert (run.status, sorted(run.quarantined())) == ("finished", ["7", "8"])
+
+
 def test_one_file_that_is_gone_is_still_named(tmp_path):
     files = Drive(tmp_path / "away", away=[7])
     run = trainer_for(tmp_path / "run", files, plugins=[At(6, files.leave)], outage_minutes=0.005).fit(4)

@@ -101,6 +101,7 @@ class Failure:
     out_of_memory: bool = False
     os_error: bool = False  # whether an `OSError` or its words were among its causes
     transient: bool = False  # whether that was one that a drive or a network gives while it is away
+    away: bool = False  # Whether the failure has been put down to an outage.
 
     @classmethod
     def of(cls, index: int, name: str, error: Exception) -> "Failure":

@@ -117,6 +117,10 @@ class Quarantine(Plugin):
             role, _spellings(self.sources.get(role), name)
         )
 
+    def keeps_from_training(self, name: str) -> bool:
+        """Whether the user or the guard has the training sample called `name` left out."""
+        return name in self.held or self.leaves_out("train", name)
+
     def _is_left_out(self, attempt: Attempt, index: int, name: str) -> bool:
         source = attempt.batches.source
         spellings, is_place = _spellings(source, name, index), isinstance(source, Stream) and name == str(index)

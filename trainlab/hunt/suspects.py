@@ -18,7 +18,7 @@ import pandas as pd
 import yaml
 
 from ..data.names import crop_in_words, without_index
-from ..errors import TrainlabWarning, format_names, is_system_error
+from ..errors import TrainlabWarning, format_names
 from .classifiers import Features, label_verdicts
 from .duplicates import Partner, weigh_partners
 from .dynamics import Dynamics, summarise, weigh_dynamics
@@ -26,9 +26,10 @@ from .evidence import MOST_CLIPS, Evidence, keep_clips, keep_evidence, kept_evid
 from .findings import CERTAIN, Findings, worst_first
 from .leaks import Sounds, about_leaks, copies_between
 from .recordings import recordings_of
-from ..loop.scores import AWAY, Scores
+from ..loop.scores import Scores
 from ..store import queries
 from ..store.folder import RunFolder
+from ..store.queries import LostLoss
 from ..store.sample_scores import Remark, read_remarks
 from ..store.samples import RECORD, identify, read_records
 
@@ -239,24 +240,24 @@ def _incident_faults(folder: RunFolder) -> list[tuple[str, float, str]]:
     return faults
 
 
-def _lost_by_chance(one: _Set, problems: Sequence[tuple[int, str, str]], incomplete: Collection[int]) -> set[Any]:
+def _lost_by_chance(one: _Set, problems: Sequence[LostLoss], incomplete: Collection[int]) -> set[LostLoss]:
     """The `problems` of samples that were away, that were scored later on, or that a whole validation went without."""
     latest, finite = np.full(len(one.names), -1), np.isfinite(one.records["value"])
     np.maximum.at(latest, one.codes[finite], one.records["step"][finite])
     scored = dict(zip(one.names, latest.tolist(), strict=True))
     return {
-        (step, name, problem)
-        for step, name, problem in problems
-        if problem.startswith(AWAY)
-        or scored.get(name, -1) > step
-        or (step in incomplete and (scored.get(name, -1) > -1 or is_system_error(problem)))
+        lost
+        for lost in problems
+        if lost.cause == "away"
+        or scored.get(lost.sample, -1) > lost.step
+        or (lost.step in incomplete and (scored.get(lost.sample, -1) > -1 or lost.cause == "system"))
     }
 
 
 def _loss_faults(
-    one: _Set, problems: Sequence[tuple[int, str, str]], incomplete: Collection[int] = ()
+    one: _Set, problems: Sequence[LostLoss], incomplete: Collection[int] = ()
 ) -> list[tuple[str, float, str]]:
-    """The samples that had no loss, by the set's records and its `problems`: step, sample, and what was the matter."""
+    """The samples that had no loss, by the set's records and its `problems`."""
     steps, found = one.records["step"], {}
     bad = np.flatnonzero(~np.isfinite(one.records["value"]))
     at_steps, own, counts = np.unique(steps[bad], return_inverse=True, return_counts=True)
@@ -265,11 +266,12 @@ def _loss_faults(
     for at in bad[~shared[own]].tolist():
         found[one.names[one.codes[at]]] = _PROVED, f"its loss was {one.records['value'][at]} at step {steps[at]}"
     innocent = _lost_by_chance(one, problems, incomplete) if problems else ()
-    for step, name, problem in problems:
-        if not problem.startswith("it is "):
-            if (step, name, problem) not in innocent:
+    for lost in problems:
+        step, name, problem, cause = lost
+        if cause not in ("value", "batch"):
+            if lost not in innocent:
                 found[name] = _PROVED, f"it had no loss at step {step}: {problem}"
-        elif problem.endswith("its batch"):
+        elif cause == "batch":
             found.setdefault(name, (0.7, f"the loss of its batch was not finite at step {step}"))
         elif step not in at_steps[shared]:
             found.setdefault(name, (_PROVED, f"its loss was {problem.removeprefix('it is ')} at step {step}"))
@@ -302,9 +304,7 @@ def rank_suspects(
     for role, dataset in (datasets or {}).items():
         if role.split("/")[0] in ("train", "valid"):
             sets.setdefault(role, _Set()).dataset = dataset
-    problems: dict[str, list[tuple[int, str, str]]] = {}
-    for step, _, name, sample, problem in queries.problems(history, line, like="valid%/loss"):
-        problems.setdefault(name.removesuffix("/loss"), []).append((step, sample, problem))
+    problems = queries.lost_losses(history, line)
     for role in [*sets, *(role for role in problems if role not in sets)]:
         one = sets.setdefault(role, _Set())
         one.by_position, one.evidence = folder.names_by_position, kept_evidence(folder, role)
@@ -363,8 +363,12 @@ def rank_scanned(
         records["value"] = [value for _, values in batches for value in values.tolist()]
         places = np.arange(len(names))
         sets[role] = one = _Set(records, places, names, places, dataset=dataset)
-        problems = [(0, sample, problem) for name, sample, problem in scores.problems if name.endswith("/loss")]
-        missing = [sample for _, sample, problem in problems if is_system_error(problem)]
+        problems = [
+            LostLoss(0, sample, problem, scores.causes.get((name, sample), "value"))
+            for name, sample, problem in scores.problems
+            if name.endswith("/loss")
+        ]
+        missing = [lost.sample for lost in problems if lost.cause == "system"]
         if one_outage := len(missing) > max(2, 0.05 * (len(names) + len(missing))):
             warnings.warn(
                 f"{len(missing)} samples of the {role} set cannot be opened just now, and are not judged: "

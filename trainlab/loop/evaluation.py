@@ -44,7 +44,8 @@ from .logs import Logged, listening
 from .losses import Loss, as_loss
 from .measures import votes_on_device
 from .results import Result, as_result
-from .scores import AWAY, Problem, Scores, UnscoredError
+from .scores import Problem, Scores, UnscoredError
+from ..store.queries import Cause
 
 # %% ../../nbs/loop/evaluation.ipynb #44702d98
 Windows = Callable[[Any], Iterable[Any]]
@@ -221,8 +222,8 @@ class Evaluator:
 
     def _require_most(self, scores: Scores, size: int, lost: set[str], unopened: set[str]) -> None:
         """Refuse a set that has lost much. A metric's mean over a small part of its set is refused, or made NaN."""
-        loss, away = f"{self.prefix}/loss", {one.sample for one in scores.problems if one.problem.startswith(AWAY)}
-        gone = scores.unscorable[loss] - away
+        loss = f"{self.prefix}/loss"
+        gone = {sample for sample in scores.unscorable[loss] if scores.causes.get((loss, sample)) != "away"}
         gone.intersection_update(self.never_scored.get(self.prefix, gone))
         if len(gone) > (most := max(1, _MOST_LOST * size)):
             is_first_of_run = self.retry is not None and self.prefix not in self.never_scored
@@ -250,7 +251,8 @@ class Evaluator:
     def _require_classes(self, model: nn.Module, scores: Scores, dist: Distributed) -> None:
         loss = f"{self.prefix}/loss"
         problems = [one for one in scores.problems if one.name == loss and one.sample in scores.unscorable[loss]]
-        names, rule = {one.sample for one in problems if not one.problem.startswith(AWAY)}, self.class_rule
+        names = {one.sample for one in problems if scores.causes.get((loss, one.sample)) != "away"}
+        rule = self.class_rule
         if rule is None or count_files(names) < FEWEST_FILES or names == self.cleared:
             return
         if found := dist.run_on_main("a set's classes", lambda: self._lost_class(model, rule, names)):
@@ -317,7 +319,10 @@ class Evaluator:
                 scores.asked[self.prefix].update(loaded.names.values())
                 done.size += len(loaded.names)
                 for failure in loaded.failures:
-                    self._lose(scores, done, failure.name, failure.message)
+                    cause: Cause = "away" if failure.away else "system" if failure.os_error else "error"
+                    self._lose(
+                        scores, done, failure.name, "its data was away: " * failure.away + failure.message, cause
+                    )
                 done.unopened.update(failure.name for failure in loaded.failures if failure.os_error)
                 try:
                     self._score_batch(model, loaded, scores, done)
@@ -328,7 +333,8 @@ class Evaluator:
                 scorer.finish()
         return done
 
-    def _lose(self, scores: Scores, done: _Pass, sample: str, reason: str) -> None:
+    def _lose(self, scores: Scores, done: _Pass, sample: str, reason: str, cause: Cause = "error") -> None:
+        scores.causes[f"{self.prefix}/loss", sample] = cause
         scores.problems.append(Problem(f"{self.prefix}/loss", sample, reason))
         done.lost.add(sample)
 

@@ -6,39 +6,42 @@
 __all__ = ['ReadLog']
 
 # %% ../../nbs/loop/reading.ipynb #059e63aa
-from collections.abc import Iterable, Mapping
-from itertools import chain
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from ..data.loading import Loader
-from .plugins import Plugin, TrainState
-from .scores import AWAY, Problem, Scores
-from .step import Step
+from ..data.batches import Batch
+from .plugins import Plugin
+from .scores import Problem, Scores
 
 # %% ../../nbs/loop/reading.ipynb #5ec051e4
-_MOST_INDEXES = 2**26
+_MOST_INDEXES, _BLOCK = 2**26, 2**15
 
 
 class ReadLog(Plugin):
-    """Remembers which training samples have been read, and which validation samples have not."""
+    """Remembers which training samples have been read, and which validation samples have not.
+
+    `is_left_out` says by a training sample's name whether it is excluded or in quarantine.
+    """
 
     state_key = "ReadLog"
 
-    def __init__(self) -> None:
+    def __init__(self, is_left_out: Callable[[str], bool] = lambda name: False) -> None:
+        self.is_left_out = is_left_out
         self._read: np.ndarray = np.zeros(0, bool)
-        self._recent: list[list[int]] = []  # batches that are not yet in that
+        self._recent: list[int] = []  # These indexes have yet to be marked in `_read`.
         self.never_scored: dict[str, set[str]] = {}
 
-    def on_step(self, training: TrainState, step: Step) -> None:
-        if isinstance(training.source, Loader):
-            self._recent += [batch.indexes for batch in step.batches]
-            if len(self._recent) > 1000:
-                self._flags()
+    def add(self, batches: Iterable[Batch]) -> None:
+        """Say that the samples of some training batches have been read."""
+        for batch in batches:
+            self._recent += batch.indexes
+        if len(self._recent) > _BLOCK:
+            self._flags()
 
     def _flags(self) -> np.ndarray:
-        new, self._recent = np.fromiter(chain.from_iterable(self._recent), np.int64), []
+        new, self._recent = np.array(self._recent, np.int64), []
         new = new[(new >= 0) & (new < _MOST_INDEXES)]
         self._read = np.pad(self._read, (0, max(new.max(initial=-1) + 1 - len(self._read), 0)))
         self._read[new] = True
@@ -51,10 +54,9 @@ class ReadLog(Plugin):
     def nearest(self, index: int, count: int) -> list[int]:
         """The other indexes that have been read and lie nearest to `index`, as files of one drive do."""
         known = np.flatnonzero(self._flags())
-        at = int(np.searchsorted(known, index))
-        return sorted(
-            {*known[max(at - count, 0) : at + count + 1].tolist()} - {index}, key=lambda one: abs(one - index)
-        )[:count]
+        place = int(np.searchsorted(known, index))
+        around = {*known[max(place - count, 0) : place + count + 1].tolist()} - {index}
+        return sorted(around, key=lambda other: abs(other - index))[:count]
 
     def forget(self, indexes: Iterable[int]) -> None:
         """Say that some training samples have gone bad."""
@@ -66,11 +68,12 @@ class ReadLog(Plugin):
         worst: tuple[float, Problem | None] = 0.0, None
         for prefix, asked in scores.asked.items():
             unscorable = scores.unscorable.get(name := f"{prefix}/loss", ())
-            lost = {one.sample: one for one in scores.problems if one.name == name and one.sample in unscorable}
-            own_fault = {sample for sample, one in lost.items() if not one.problem.startswith(AWAY)}
-            never = self.never_scored[prefix] = self.never_scored.get(prefix, own_fault) & lost.keys()
-            incomplete = len(lost.keys() - never) > max(1, 0.05 * len(asked)) or prefix in scores.awaited
-            if incomplete and len(lost) / len(asked) > worst[0]:
+            problems = (problem for problem in scores.problems if problem.name == name)
+            lost = {problem.sample: problem for problem in problems if problem.sample in unscorable}
+            at_fault = {sample for sample in lost if scores.causes.get((name, sample)) != "away"}
+            never = self.never_scored[prefix] = self.never_scored.get(prefix, at_fault) & lost.keys()
+            is_incomplete = len(lost.keys() - never) > 1 or prefix in scores.awaited
+            if is_incomplete and len(lost) / len(asked) > worst[0]:
                 worst = min(len(lost) / len(asked), 1.0), lost[min(lost.keys() - never or lost)]
         return worst
 

@@ -50,6 +50,8 @@ def evaluate(state: TrainState, evaluators: Sequence[Evaluator]) -> Scores:
     state.record(scores)
     if state.writer:
         state.writer.add_findings(scores.problems, scores.matrices)
+        for name, sample, _ in (problem for problem in scores.problems if problem.name.endswith("/loss")):
+            state.writer.add("causes", name, sample, scores.causes.get((name, sample), "value"))
         state.writer.add_counts(scores.coverage())
         _record_samples(state.writer, scores)
     state.timer.lap("validation")

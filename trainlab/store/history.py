@@ -29,6 +29,7 @@ _TABLES = {
     "events": "kind TEXT, subject TEXT, detail TEXT, number INTEGER PRIMARY KEY",  # which SQLite counts up
     "renames": "role TEXT, sample INT, name TEXT, PRIMARY KEY (role, sample, branch, step)",  # from that step on
     "problems": "name TEXT, sample TEXT, problem TEXT, PRIMARY KEY (branch, step, name, sample)",
+    "causes": "name TEXT, sample TEXT, cause TEXT, PRIMARY KEY (branch, step, name, sample)",  # of a loss's problems
     "counts": "name TEXT, samples INT, left_out INT, spoiled INT, PRIMARY KEY (branch, step, name)",
     "previews": "item TEXT, role TEXT, kind TEXT, file TEXT, about TEXT, PRIMARY KEY (branch, step, item, role)",
     "matrices": "name TEXT, value TEXT, PRIMARY KEY (branch, name, step)",

@@ -199,7 +199,7 @@ class Components:
         relabel(sources, self.review, classes_of(config.train), config.target_key)
         self.validators = [replace(one, left_out=self.quarantine.leaves_out) for one in validators]
         self.testers = [replace(one, left_out=self.quarantine.leaves_out) for one in testers]
-        self.read_log, self.guard = ReadLog(), self._guard()
+        self.read_log, self.guard = ReadLog(self.quarantine.keeps_from_training), self._guard()
         self.monitor = _monitor(config, self.validators)
         last = None if config.keep_last == "all" else int(config.keep_last)
         self.keep = Keep(self.monitor.name, self.monitor.mode, config.keep_best, last)
