@@ -53,7 +53,7 @@ from .from_lightning import from_lightning, with_optimizer
 from .held_out import require_held_out
 from .inference import borrowed_weights, predict, record_test, score
 from .kernel import note_started, stop_leftovers
-from .launch import closing_line, open_engine, short_path
+from .launch import closing_line, ending_plugins_on_failure, open_engine, short_path
 from .lost_device import keeping_first_error
 from .opinions import features_of, vote_out_of_fold
 from .replay import past_batches, replay_step, sample_named
@@ -351,14 +351,15 @@ class Trainer:
         plotted = shown and kernel_shell() is not None
         with held_signals() as heard, keeping_first_error(self.components.device):
             quiet = plotted or steps is not None
-            engine, run, has_work = self._open(
-                goal,
-                resume,
-                to_goal=steps is None,
-                says_where=steps is None or self.engine is None,
-                quiet=quiet,
-                signalled=lambda: max(heard, default=0),
-            )
+            with ending_plugins_on_failure(self.components):
+                engine, run, has_work = self._open(
+                    goal,
+                    resume,
+                    to_goal=steps is None,
+                    says_where=steps is None or self.engine is None,
+                    quiet=quiet,
+                    signalled=lambda: max(heard, default=0),
+                )
             plots = _live_plots(run) if plotted else nullcontext()
             with restored_generators(self.components.device), plots, self._noting_where(), generators_turn.lent():
                 engine.run(steps)
@@ -382,7 +383,8 @@ class Trainer:
         self._exclusive = exclusive
         if not alongside:
             stop_leftovers()
-        engine, run, _ = self._open(goal, resume, quiet=True, background=True)
+        with ending_plugins_on_failure(self.components):
+            engine, run, _ = self._open(goal, resume, quiet=True, background=True)
         note_started(self)
         train = keeping_first_error(self.components.device)(self._noting_where()(engine.run))
         self._thread = BackgroundThread(train, engine.control.gate, self.components.device, exclusive)
