@@ -1,5 +1,6 @@
 """A run folder that a release wrote opens, whole, and resumes in every later release. Never remake one."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -78,6 +79,38 @@ def test_it_opens_whole(folder, tmp_path):
     assert run.suspects()["sample"][0] == "tone 2 of 12.wav"
     assert [tl.audio.audio_info(file).frames for file in run.previews()["file"]] == [200] * 6
     assert run.model()(torch.ones(1, 1, 5)).isfinite().all()
+
+
+def test_reading_does_not_convert_it(folder):
+    def contents():
+        return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+    before = contents()
+    run = tl.Run.open(folder).attach(trainer_for(folder))
+    assert len(run.summary()) and len(run.events()) and len(run.suspects(checks=False)) and len(run.batch(8))
+    assert contents() == before
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_format_1_run_keeps_its_names_for_a_subset(tmp_path, workers):
+    """Its quarantine, and the user's exclusion lists, hold places in the subset."""
+
+    def trainer(data):
+        model = nn.Linear(1, 1)
+        options = {"train": data, "batch_size": 4, "run_dir": tmp_path, "num_workers": workers, "progress": False}
+        return tl.Trainer(model, nn.MSELoss(), torch.optim.SGD(model.parameters(), 0.01), **options)
+
+    pairs = [(torch.tensor([float(number)]), torch.zeros(1)) for number in range(8)]
+    trainer(pairs[4:]).quarantine("1")  # Format 1 named the subset below as today's names this list.
+    about = json.loads((tmp_path / "run.json").read_text())
+    (tmp_path / "run.json").write_text(json.dumps(about | {"trainlab_format": 1}))
+    subset = torch.utils.data.Subset(pairs, range(4, 8))
+    assert tl.Run.open(tmp_path).attach(trainer(subset)).sample("1")[0] == 5
+    for steps in (1, 2):
+        run = trainer(subset).fit(steps=steps)
+        assert sorted(run.batch(steps)[0].data[0].flatten().tolist()) == [4, 6, 7]
+    assert set(run.suspects()["sample"]) == {"0", "1", "2", "3"}
+    assert json.loads((tmp_path / "run.json").read_text())["trainlab_format"] == 2
 
 
 def test_it_resumes_as_if_unbroken(folder, tmp_path):

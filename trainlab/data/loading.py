@@ -86,12 +86,11 @@ class Loader:
         workers: int = 0,
         like: DataLoader[Any] | None = None,
         pinned: bool = False,
-        by_position: bool = False,
     ) -> None:
         self.dataset, self.order, self.collate_fn, self.seed = dataset, order, collate_fn, seed
         self.workers, self.like, self.pinned = workers, like, pinned
         self.steps_per_epoch: int | None = order.steps_per_epoch
-        self.naming, self._collator = Naming(dataset, by_position), Collator(collate_fn)
+        self.naming, self._collator = Naming(dataset), Collator(collate_fn)
         self._plain = plain_tensors(dataset) if collate_fn is None else None
         self.relabelled: tuple[Mapping[str, int], str] = ({}, "")
 
@@ -189,7 +188,7 @@ class Loader:
         if isinstance(self.order, Order):
             self.order.resize(len(self.dataset))
         if not self.naming.is_current():
-            self.naming, before = Naming(self.dataset, self.naming.by_position), self.naming
+            self.naming, before = self.naming.renewed(), self.naming
             self.naming.seen_twice = before.seen_twice
         if self._plain:
             self._plain = plain_tensors(self.dataset)
@@ -226,9 +225,10 @@ class Loader:
 class _RequestDataset(Dataset):
     def __init__(self, loader: Loader, share: Share, by_value: bool) -> None:
         self.init_fn, self.share, self.by_value = getattr(loader.like, "worker_init_fn", None), share, by_value
-        options: dict[str, Any] = {"collate_fn": loader.collate_fn, "by_position": loader.naming.by_position}
+        options: dict[str, Any] = {"collate_fn": loader.collate_fn}
         self.loader = Loader(loader.dataset, Order(1, 1), seed=loader.seed, **options)
         self.loader.relabel(*loader.relabelled)
+        self.loader.naming = loader.naming.renewed()
         self.loader.naming.shared = loader.naming.shared  # or each worker would list every name again
 
     def __getstate__(self) -> Any:

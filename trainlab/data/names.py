@@ -19,6 +19,7 @@ import numpy as np
 from torch.utils.data import ConcatDataset, Subset
 
 from .batches import Batch, own_name, sample_name
+from ..store.folder import RunFolder
 from ..store.secrets import scrubbed
 
 # %% ../../nbs/data/names.ipynb #4783cf70
@@ -104,6 +105,15 @@ class Naming:
         self.seen_twice: set[str] = set()  # among the names that come with their items
         self._first_with: dict[int, int] = {}  # by the hash of such a name: the first sample to have it
         self._datasets = [(id(one), len(one)) for one in _inside(dataset)]
+
+    @classmethod
+    def in_run(cls, folder: RunFolder | None, dataset: Any) -> "Naming":
+        """The names that the run in `folder` has for the samples of `dataset`."""
+        return cls(dataset, folder is not None and folder.began_in_format_1)
+
+    def renewed(self) -> "Naming":
+        """Names by the same rule, for the samples that the dataset has now."""
+        return Naming(self.dataset, self.by_position)
 
     def is_current(self) -> bool:
         """Whether the dataset still has the samples that it had."""

@@ -80,7 +80,6 @@ def make_source(
     subset: int | None = None,
     pinned: bool = False,
     count: Callable[[Any], int] | None = None,
-    by_position: bool = False,
 ) -> Source:
     """A source of batches for `data`, which messages call `role`."""
     ready = isinstance(data, DataLoader)
@@ -96,7 +95,7 @@ def make_source(
             f"sample_weights, lengths and subset need a dataset that can be indexed, and {role} is "
             + ("a DataLoader. Pass its dataset instead." if ready else "a stream.")
         )
-    loader = functools.partial(Loader, seed=seed, by_position=by_position)
+    loader = functools.partial(Loader, seed=seed)
     if type(data) is DataLoader and indexed(dataset) and data.batch_sampler is not None:
         with suppress(NotIndexes):  # and then it is read as a stream
             sampled = SamplerOrder(data.batch_sampler, accumulate=accumulate, seed=seed, loader=data)

@@ -126,7 +126,6 @@ class Inspection:
 
     keys: Keys = Keys()
     sample_rate: int | None = None
-    by_position: bool = False  # how the samples of a subset are named
     unreadable: set[int] = field(default_factory=set)
     names: dict[int, str] = field(default_factory=dict)  # of the items that were tried
     faults: list[tuple[int, str]] = field(default_factory=list)
@@ -137,10 +136,10 @@ class Inspection:
     transcripts: dict[int, tuple[str | None, float]] = field(default_factory=dict)
     labelled: int = 0  # how many items have a few whole numbers as their target
 
-    def look(self, dataset: Any, indexes: Sequence[int], progress: bool = False) -> None:
-        """Inspect the samples at `indexes`."""
+    def look(self, dataset: Any, indexes: Sequence[int], progress: bool = False, naming: Naming | None = None) -> None:
+        """Inspect the samples at `indexes`, which a run knows by its `naming`."""
         paths: dict[int, tuple[Any, ...]] = {}
-        waiting, self._naming = list(reversed(indexes)), Naming(dataset, self.by_position)
+        waiting, self._naming = list(reversed(indexes)), naming or Naming(dataset)
         while waiting:  # in short turns, so that background training goes on, and to the same bits
             with kept_generators(), torch_threads(1), np.errstate(all="ignore"):
                 end = time.monotonic() + 0.02

@@ -48,7 +48,6 @@ class _Set:
     faults: list[tuple[str, float, str]] = field(default_factory=list)  # name, strength, words
     remarks: list[Remark] = field(default_factory=list)
     dataset: Any = None
-    by_position: bool = False  # how the samples of a subset are named
     evidence: Evidence | None = None  # kept from before, until the dataset has been inspected
     inspected: bool = False
     sounds: Sounds | None = None  # of the samples that were inspected
@@ -84,7 +83,9 @@ def _indexed(one: _Set) -> Any:
     return dataset if indexed(dataset) else None
 
 
-def _inspect(one: _Set, level: np.ndarray, options: Mapping[str, Any], progress: bool) -> list[str]:
+def _inspect(
+    one: _Set, level: np.ndarray, options: Mapping[str, Any], progress: bool, folder: RunFolder | None
+) -> list[str]:
     """Give a set the evidence of its dataset, given each recorded sample's level. Returns the name at each index."""
     if (dataset := _indexed(one)) is None:
         return []
@@ -96,11 +97,12 @@ def _inspect(one: _Set, level: np.ndarray, options: Mapping[str, Any], progress:
     inside, levels = np.flatnonzero(one.indexes < len(dataset))[::-1], np.full(len(dataset), np.nan)
     levels[one.indexes[inside]] = level[inside]  # backwards, so that an index's latest sample counts
     keys = Keys(options.get("input_keys"), options.get("target_key") or "target")
-    inspection = Inspection(keys, options.get("sample_rate") or getattr(dataset, "sample_rate", None), one.by_position)
-    inspection.look(dataset, looked := _to_inspect(levels), progress)
+    inspection = Inspection(keys, options.get("sample_rate") or getattr(dataset, "sample_rate", None))
+    looked, naming = _to_inspect(levels), Naming.in_run(folder, dataset)
+    inspection.look(dataset, looked, progress, naming)
     if np.isfinite(levels[list(inspection.unreadable)]).sum() > len(looked) / 2:  # they were read in training
         return []
-    known, naming = np.full(len(dataset), None), Naming(dataset, one.by_position)
+    known = np.full(len(dataset), None)
     known[one.indexes[inside]] = np.array(one.names, dtype=object)[inside]
     for index, name in inspection.names.items():
         if without_index(known[index] or "") != name:  # or the run has already told it from its namesakes
@@ -200,7 +202,7 @@ def _ranked(
     sets: Mapping[str, _Set], options: Mapping[str, Any], checks: bool, progress: bool, folder: RunFolder | None = None
 ) -> pd.DataFrame:
     dynamics = {role: _dynamics(one, one.codes, len(one.names)) for role, one in sets.items()}
-    in_datasets = {role: _inspect(one, dynamics[role].level, options, progress) for role, one in sets.items()}
+    in_datasets = {role: _inspect(one, dynamics[role].level, options, progress, folder) for role, one in sets.items()}
     copies = copies_between({role: one.sounds for role, one in sets.items() if one.sounds and checks})
     tables: list[pd.DataFrame] = []
     for role, one in sets.items():
@@ -307,7 +309,7 @@ def rank_suspects(
     problems = queries.lost_losses(history, line)
     for role in [*sets, *(role for role in problems if role not in sets)]:
         one = sets.setdefault(role, _Set())
-        one.by_position, one.evidence = folder.names_by_position, kept_evidence(folder, role)
+        one.evidence = kept_evidence(folder, role)
         one.faults = _loss_faults(one, problems.get(role, ()), queries.incomplete_steps(history, line))
     sets["train"].faults += _incident_faults(folder)
     for remark in read_remarks(folder):

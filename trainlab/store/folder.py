@@ -55,6 +55,13 @@ def _leaves(value: Any) -> Iterator[Any]:
         yield value
 
 
+def _converted(about: dict[str, Any]) -> dict[str, Any]:
+    """What `run.json` holds, in today's format. The next `describe` stores that, so reading changes no folder."""
+    if about["trainlab_format"] == 1:  # Its history, and its user's exclusion lists, know samples by their places.
+        return about | {"trainlab_format": 2, "names_by_position": True}
+    return about
+
+
 def _owner_of(checkpoints: Path) -> dict[str, Any]:
     with suppress(OSError, ValueError, TypeError):
         return dict(json.loads((checkpoints / _OWNER).read_bytes())) if (checkpoints / _OWNER).is_file() else {}
@@ -92,7 +99,7 @@ class RunFolder:
             raise TrainlabError(f"{path} is damaged or was not written by trainlab ({error!r}).") from None
         if later:
             raise TrainlabError(f"{self.path} has format {about['trainlab_format']}, and needs a newer trainlab.")
-        return about
+        return _converted(about)
 
     def options(self) -> dict[str, Any]:
         """What `options.yaml` holds."""
@@ -259,9 +266,9 @@ class RunFolder:
         return self.about()["status"]
 
     @property
-    def names_by_position(self) -> bool:
-        """Whether the run names the samples of a `Subset` by their places in that, as one begun in format 1 does."""
-        return self.exists() and (self.about()["trainlab_format"] == 1 or self.about().get("names_by_position", False))
+    def began_in_format_1(self) -> bool:
+        """Whether the run keeps the names of samples and the previews that format 1 gave it."""
+        return self.exists() and self.about().get("names_by_position", False)
 
     def keep_exclusions(self, names: Collection[str]) -> None:
         """Say which names the `exclude` option now leaves out."""
@@ -275,9 +282,7 @@ class RunFolder:
         return {*json.loads(path.read_bytes())} if path.is_file() else set()
 
     def migrate(self) -> None:
-        """Bring a run of an earlier format up to date. Only the holder of the lock may."""
-        if self.about()["trainlab_format"] < FORMAT:
-            self.describe(trainlab_format=FORMAT, names_by_position=True)
+        """Bring the history of an earlier release up to date. Only the holder of the lock may."""
         self.history.create()
 
     def has_trained(self) -> bool:

@@ -74,7 +74,7 @@ def _shown(folder: RunFolder, dataset: Any, role: str, name: str) -> Mapping[str
     owner = dataset = dataset.dataset if isinstance(dataset, DataLoader) else dataset
     if dataset is None or not indexed(dataset):
         return {}
-    naming, index = Naming(dataset, folder.names_by_position), None
+    naming, index = Naming.in_run(folder, dataset), None
     for own in (name.removeprefix(f"{role}/"), name):
         with kept_generators():
             found = naming.find(own, queries.indexes_named(folder.history, role, own), dataset.__getitem__)

@@ -24,7 +24,8 @@ from ..data.classes import ClassRule
 from ..data.hub import collate_for
 from ..data.inputs import Keys, parameters_of
 from ..data.labels import classes_of
-from ..data.names import as_stored
+from ..data.loading import Loader
+from ..data.names import Naming, as_stored
 from ..data.order import Cursor
 from ..data.seeds import kept_generators
 from ..data.shares import Share
@@ -85,10 +86,12 @@ def eval_sets(given: Any, role: str) -> dict[str, EvalSet]:
     return {prefix: one if isinstance(one, EvalSet) else EvalSet(one) for prefix, one in named.items()}
 
 
-def _names_by_position(config: TrainerConfig) -> bool:
-    with suppress(TrainlabError):  # opening the run will say what is wrong with it
-        return bool(config.run_dir and config.resume and RunFolder(config.run_dir).names_by_position)
-    return False
+def _format_1_folder(config: TrainerConfig) -> RunFolder | None:
+    """The folder of the run to be resumed, if that was begun in format 1."""
+    with suppress(TrainlabError):  # Opening the run will say what is wrong with it.
+        if config.run_dir and config.resume and (folder := RunFolder(config.run_dir)).began_in_format_1:
+            return folder
+    return None
 
 
 def _is_from_release(config: TrainerConfig) -> bool:
@@ -172,7 +175,7 @@ class Components:
         if config.deterministic:
             fix_cublas_workspace()
         self.config, self.keys = config, Keys(config.input_keys, config.target_key, parameters_of(config.model))
-        self.device, self._by_position = choose_device(config.device, config.model), _names_by_position(config)
+        self.device, self._format_1 = choose_device(config.device, config.model), _format_1_folder(config)
         self.optimizers = named_optimizers(config.optimizer)
         self.loss_module = config.loss_fn if isinstance(config.loss_fn, nn.Module) else None
         self._move_to_device()
@@ -291,14 +294,19 @@ class Components:
             return step_fn
         return OwnLoss(step_fn, plain_fn, uncompiled(self.config.model), self.device) if is_own else step_fn
 
+    def _source(self, data: Any, role: str, **options: Any) -> Source:
+        source = make_source(data, role, **options)
+        if self._format_1 and isinstance(source, Loader):
+            source.naming = Naming.in_run(self._format_1, source.dataset)
+        return source
+
     def _train_source(self) -> Source:
         config = self.config
         same = ("batch_size", "accumulate", "collate_fn", "shuffle", "lengths", "drop_last")
         options = {name: getattr(config, name) for name in same}
         options |= {"seed": self.seed, "count": config.count_samples, "pinned": self.device.type == "cuda"}
-        options["by_position"] = self._by_position
         options["collate_fn"] = collate_for(config.train, config.collate_fn, self.keys)
-        return make_source(config.train, "train", workers=config.num_workers, weights=config.sample_weights, **options)
+        return self._source(config.train, "train", workers=config.num_workers, weights=config.sample_weights, **options)
 
     def evaluators(self, given: Any, role: str, workers: int | None = None, seed: int | None = None) -> list[Evaluator]:
         """An evaluator for each set of a `valid` or `test` option."""
@@ -309,14 +317,13 @@ class Components:
         share = -(-config.batch_size // launched()[1])  # what a rank is known to have room for
         for prefix, one in eval_sets(given, role).items():
             collate_fn = one.collate_fn or config.valid_collate_fn or config.collate_fn or loaders_own
-            source = make_source(
+            source = self._source(
                 one.dataset,
                 prefix,
                 batch_size=one.batch_size or config.valid_batch_size or share,
                 collate_fn=collate_for(one.dataset, collate_fn, self.keys),
                 seed=self._scoring_seed if seed is None else seed,
                 count=config.count_samples,
-                by_position=self._by_position,
                 workers=config.num_workers if workers is None else workers,
                 subset=one.subset or (config.valid_subset if role == "valid" else None),
             )
@@ -347,7 +354,7 @@ class Components:
             one = replace(one, dataset=one.dataset.dataset, collate_fn=collate_fn)
         one = replace(one, batch_size=1, subset=config.previews if indexed(one.dataset) else None)
         # Runs of any seed preview the same clips, so that they can be compared. One of format 1 keeps those it has.
-        (evaluator,) = self.evaluators(one, "preview", workers=0, seed=self.seed if self._by_position else 0)
+        (evaluator,) = self.evaluators(one, "preview", workers=0, seed=self.seed if self._format_1 else 0)
         metrics = [scorer.metric for scorer in evaluator.scorers if isinstance(scorer.metric, Metric)]  # type: ignore[attr-defined]
         return AudioPreviews(evaluator, self.keys, config.sample_rate, config.previews, metrics)
 

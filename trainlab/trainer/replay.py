@@ -69,9 +69,8 @@ def sample_named(components: Components, run: Run, name: str) -> Any:
         loader, likely = loaders[role], queries.indexes_named(run.folder.history, role, own)
         with kept_generators(), torch_threads(1):
             tell_epoch(loader.dataset, 0)
-            if (
-                index := Naming(loader.dataset, run.folder.names_by_position).find(own, likely, loader.item)
-            ) is not None:
+            index = Naming.in_run(run.folder, loader.dataset).find(own, likely, loader.item)
+            if index is not None:
                 return loader.item(index)
     raise unknown_name("sample", name, queries.sample_names(run.folder.history, most=10_000))
 

@@ -65,7 +65,7 @@ def _item_of(run: Any, dataset: Any, name: str, role: str, reasons: Sequence[str
         from trainlab.data.sources import indexed
 
         if indexed(dataset := dataset.dataset if isinstance(dataset, DataLoader) else dataset):
-            index = Naming(dataset, run.folder.names_by_position).find(own, likely, lambda _: None)
+            index = Naming.in_run(run.folder, dataset).find(own, likely, lambda _: None)
             if index is not None and (recordings := recordings_of(dataset, index, reasons, seconds)):
                 return recordings
     return _as_it_offended(run, name) if role == "train" else None
