@@ -1,6 +1,7 @@
 """Describe the public interface as plain data. At a release: `python tests/interface.py > tests/released/NAME.json`."""
 
 import dataclasses
+import functools
 import importlib
 import inspect
 import json
@@ -63,12 +64,31 @@ def documented():
         yield from map(":".join, re.findall(r"`(trainlab(?:\.\w+)+)\.(\w+)\(", text))
 
 
+@functools.cache
+def shown_words():
+    """The names that the docs and the tutorials import, use as an attribute or a keyword, or put in backticks."""
+    pages = [
+        ROOT / "README.md",
+        *ROOT.glob("docs/**/*.md"),
+        ROOT / "nbs/index.ipynb",
+        *ROOT.glob("nbs/tutorials/*.ipynb"),
+    ]
+    text = "\n".join(page.read_text() for page in pages)
+    imported = " ".join(re.findall(r"import ([\w, ]+)", text))
+    return {*re.findall(r"[.`](\w+)", text), *re.findall(r"(\w+)[=(]", text), *re.findall(r"\w+", imported), "__call__"}
+
+
+def is_shown(path):
+    """Whether the docs show the last name of a path."""
+    return re.split("[.:]", path)[-1] in shown_words()
+
+
 def names():
     found = {}
     for path in sorted({*exported(tl), *documented()}):
         found[path] = parameters(value := find(path))
         if inspect.isclass(value):
-            for name in members(value):
+            for name in filter(is_shown, members(value)):
                 member = getattr(value, name, None)
                 found[f"{path}.{name}"] = parameters(member) if inspect.isroutine(member) else None
     return found

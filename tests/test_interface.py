@@ -63,9 +63,15 @@ def test_names_methods_and_arguments(released):
             continue
         if path == "trainlab:Trainer":  # with no seed of the user's anywhere, None still means 0
             before = [[name, kind, "None" if name == "seed" else default] for name, kind, default in before]
+        if path == "trainlab:Trainer.start":  # Its cells used to change a run's random numbers by default.
+            before = [[name, kind, "True" if name == "exclusive" else default] for name, kind, default in before]
         if before is not None:
             problems += [f"{path}: {problem}" for problem in breaks(before, interface.parameters(now))]
     assert not problems
+
+
+def test_only_what_the_docs_show_is_pinned(released):
+    assert [path for path in released["names"] if not interface.is_shown(path)] == []
 
 
 def test_commands_and_flags(released):
@@ -109,7 +115,7 @@ def test_what_hooks_receive_and_trainers_hold(tmp_path):
         "step": (12, 2, 2, True),
         "batch": [(2, 6), (2, 2)],
         "validation": (True, True),
-        "state": (trainer.model, [trainer.setup.optimizer], 12, 1),
+        "state": (trainer.model, [trainer.config.optimizer], 12, 1),
         "folder": (tmp_path, "cpu"),
     }
     assert (trainer.run, run.trainer, run.path, run.summary()["reason"]) == (run, trainer, tmp_path, "seen enough")

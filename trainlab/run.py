@@ -215,6 +215,11 @@ class Run:
             self._rebuilt = self.recipe().trainer_of(self)
         return self.trainer or self._rebuilt
 
+    @property
+    def _access(self) -> Any:
+        """The `RunAccess` of that trainer."""
+        return self.own_trainer()._for_runs
+
     def attach(self, trainer: Any) -> Self:
         """Take the model and the datasets from a trainer, and return this run. A recipe's run does not need that.
 
@@ -298,7 +303,7 @@ class Run:
         if self.folder.about().get("recipe"):
             options = self.recipe().export_options(self) | options
         elif "example" not in options:
-            options = self.trainer.export_options() | options
+            options = self._access.export_options() | options
         return export_checkpoint(self.folder, model, out, checkpoint, **options)
 
     def save_pretrained(
@@ -350,7 +355,7 @@ class Run:
         Args:
             step: The number of the step, from 1.
         """
-        return self.own_trainer().past_batches(self, step)
+        return self._access.past_batches(self, step)
 
     def sample(self, name: str) -> Any:
         """The dataset's item for a sample. Without the dataset, it gives the copy that the run kept of a flagged one.
@@ -361,7 +366,7 @@ class Run:
         from trainlab.hunt.evidence import kept_clip
 
         try:
-            return self.own_trainer().sample_named(self, str(name))
+            return self._access.sample_named(self, str(name))
         except (TrainlabError, OSError):
             if (item := kept_clip(self.folder, str(name))) is None:
                 raise
@@ -387,7 +392,7 @@ class Run:
                 or the recipe's.
         """
         self.folder.require_contained()
-        return self.own_trainer().branched(self, checkpoint, run_dir, options)
+        return self._access.fork(self, checkpoint, run_dir, options)
 
     # What the guard found
 
@@ -429,13 +434,13 @@ class Run:
         from trainlab.hunt.suspects import notes_in, rank_suspects
 
         if folds:
-            self.own_trainer().vote_out_of_fold(self, folds)
+            self._access.vote_out_of_fold(self, folds)
         datasets, cause = None, ""
         try:
             datasets = self.datasets() if self.trainer or self.folder.about().get("recipe") else None
         except TrainlabError as error:
             cause = f" {error}"
-        features = functools.partial(self.own_trainer().features, self) if datasets else None
+        features = functools.partial(self._access.features, self) if datasets else None
         table = rank_suspects(self.folder, datasets, checks=checks, progress=progress, features=features)
         for note in notes_in(table):
             warnings.warn(note + cause, TrainlabWarning, stacklevel=2)

@@ -99,14 +99,14 @@ class Incident:
         """Compute the step again, changing nothing. The outcome has `loss`, `where`, `output`, `layers` and more."""
         if not self.batches:
             raise TrainlabError(f"Incident {self.id} has no stored batch to replay.")
-        stored, trainer = self._stored, self.run.own_trainer()
+        stored, access = self._stored, self.run._access
         weights, rest = stored.get("weights"), stored.get("rest")
         if weights is None:
             rest = read_checkpoint(
                 self.run.folder.file(self.run.folder.checkpoint(self.run.checkpoint_before(self.step)))
             )
             weights = rest["model"]
-        return trainer.replay(self.step, self.batches, weights, stored["carries"], self.phase, rest)
+        return access.replay(self.step, self.batches, weights, stored["carries"], self.phase, rest)
 
     def __repr__(self) -> str:
         return f"Incident {self.id}. {self.message}"

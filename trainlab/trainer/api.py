@@ -9,7 +9,7 @@ __all__ = ['Trainer']
 import inspect
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -19,20 +19,14 @@ import pandas as pd
 from torch import nn
 
 from ..config import TrainerConfig, check_names, options_help
-from ..data.batches import Batch
 from ..data.own_batches import require_agreement, with_batch_size
 from ..data.seeds import kept_generators, restored_generators
 from ..data.turns import generators_turn
-from ..deploy.runs import Export
 from ..deploy.signature import copy_of
 from ..errors import TrainlabError, TrainlabWarning
-from ..hunt.replay import Outcome
 from ..loop.distributed import launched, rank
 from ..loop.goals import Goal
-from ..loop.held_weights import held_by, note_held, switches_change_weights
-from ..loop.inventory import preserved
-from ..loop.logs import counting_steps
-from ..loop.modes import with_modes
+from ..loop.held_weights import note_held
 from ..loop.plugins import Status
 from ..loop.scores import Scores
 from ..loop.timing import Timer
@@ -42,24 +36,22 @@ from ..store.folder import RunFolder
 from ..torch_internals import uncompiled
 from .background import BackgroundThread
 from .build import Components
-from .built_weights import takes_latest
 from .cells import kernel_shell, require_no_profiler
-from .checkpointer import latest_state
 from .commands import Commands
 from .control import held_signals
 from .engine import Engine
 from .fork import copied_config, forking, quarantine_of
 from .from_lightning import from_lightning, with_optimizer
 from .held_out import require_held_out
-from .inference import borrowed_weights, predict, record_test, score
+from .inference import predict, record_test, score
 from .kernel import note_started, stop_leftovers
 from .launch import closing_line, ending_plugins_on_failure, open_engine, short_path
 from .lost_device import keeping_first_error
-from .opinions import features_of, vote_out_of_fold
-from .replay import past_batches, replay_step, sample_named
+from .run_access import RunAccess
 from .scan import scan
+from .scored_weights import ScoredWeights, WeightsOrigin
 from .seeding import choose_seed, fresh_seed, users_seed
-from .starting import initialise, rehearse
+from .starting import rehearse
 from .trials import RateSweep, parameter_table, sweep_lr, try_everything
 
 # %% ../../nbs/trainer/api.ipynb #4452e58d
@@ -116,8 +108,7 @@ class Trainer:
         self.run: Run | None = None
         self.engine: Engine | None = None  # the latest
         self._thread: BackgroundThread | None = None
-        self._initialised, self._exclusive = False, True
-        self._weights_from: Checkpoint | None = None  # set while the model holds weights that were only loaded
+        self._exclusive, self._origin = True, WeightsOrigin()
 
     def configure(self, **options: Any) -> Self:
         """Change options for the next `fit` or `start`, and return this trainer. It must not be training.
@@ -138,17 +129,22 @@ class Trainer:
             self.components.ema.load_state_dict(ema.state_dict())
         return self
 
+    # These collaborators are made on demand, because a reference cycle would keep a dropped trainer's model in memory.
+
+    @property
+    def _weights(self) -> ScoredWeights:
+        return ScoredWeights(self, self._origin)
+
+    @property
+    def _for_runs(self) -> RunAccess:
+        return RunAccess(self._weights, self._fork_of)
+
     # Where things stand
 
     @property
     def model(self) -> nn.Module:
         """The model that it trains."""
         return self.config.model
-
-    @property
-    def setup(self) -> TrainerConfig:
-        """Another name for `config`, which holds its options."""
-        return self.config
 
     @property
     def live(self) -> bool:
@@ -325,7 +321,7 @@ class Trainer:
             goal,
             seed=self.users_seed,
             default_seed=self.default_seed,
-            initialised=self._initialised and (before is None or self._weights_from is not None),
+            initialised=self._origin.initialised and (before is None or self._origin.loaded is not None),
             rehearsed=before is not None and goal == before.goal,
             announce=lambda line: says_where or not line.startswith("Resuming"),
             to_goal=to_goal,
@@ -333,7 +329,7 @@ class Trainer:
         )
         self.config.run_dir, self.config.resume = path, True
         self.components, self.engine, self.run = engine.components, engine, Run(path).attach(self)
-        self._initialised, self._weights_from, self._thread = True, None, None
+        self._origin, self._thread = WeightsOrigin(initialised=True), None
         return engine, self.run, has_work
 
     @contextmanager
@@ -428,7 +424,7 @@ class Trainer:
                 checkpoint, or "undo" for the last one of the branch that the previous rollback left.
             lr_factor: What to multiply the learning rate by.
         """
-        self._own_run()
+        self._weights.own_run()
         self._command(lambda commands: _say(commands.rollback(checkpoint, lr_factor)))
 
     def quarantine(self, *names: Any) -> None:
@@ -473,26 +469,18 @@ class Trainer:
             **options: What to change: `lr`, a new length as `steps`, `epochs` or `minutes`, and the Trainer's options
                 or the recipe's.
         """
-        return self._own_run().attach(self).fork(checkpoint, run_dir, **options)
+        return self._weights.own_run().attach(self).fork(checkpoint, run_dir, **options)
 
-    def branched(
+    def _fork_of(
         self, run: Run, checkpoint: str | int, run_dir: Any, options: dict[str, Any], **more: Any
     ) -> "Trainer":
-        """The work of `fork` and `run.fork`. Call one of those instead.
-
-        Args:
-            run: A run that was trained with this trainer's model and data.
-            checkpoint: Where the copy ends: "best", "latest", or the step of a checkpoint.
-            run_dir: The new run's folder. None puts it beside this run's, with "-fork" added to the name.
-            options: What to change, as the keywords of `fork`.
-            **more: Further options of the Trainer, which are set directly even if the run is a recipe's.
-        """
+        """A fork of `run`. `options` are the keywords of `fork`, and `more` go to the Trainer even for a recipe."""
         if (
             checkpoint == "latest"
             and self.run
             and run.path == self.run.path
-            and not self._weights_from
-            and self._is_edited()
+            and not self._origin.loaded
+            and self._weights.is_edited()
         ):
             self.save()
         lr = options.pop("lr", None)
@@ -526,15 +514,6 @@ class Trainer:
 
     # Using the model
 
-    def _own_run(self) -> Run:
-        if self.config.run_dir is None:
-            raise TrainlabError(
-                "This trainer has no run yet. Call fit first, or give it the run_dir of an earlier run."
-            )
-        if self.engine and self.live and self.engine.state.writer:
-            self.engine.state.writer.wait()
-        return self.run or Run(self.config.run_dir)
-
     def load_weights(self, checkpoint: str | int = "best") -> nn.Module:
         """Put only a checkpoint's weights into the model, and return the model. It must not be training.
 
@@ -545,15 +524,14 @@ class Trainer:
         """
         if self.live:
             raise TrainlabError("The model is training. Stop it first, use rollback, or take a copy with run.model().")
-        run = self._own_run()
+        run = self._weights.own_run()
         run.load_weights(self.model, checkpoint)
         if self.components.ema:
             self.components.ema.reset()
-        self._initialised, self._weights_from = True, run.folder.checkpoint(checkpoint)
+        self._origin = WeightsOrigin(initialised=True, loaded=run.folder.checkpoint(checkpoint))
         return self.model
 
-    @contextmanager
-    def using(self, checkpoint: str | int | None, run: Run | None = None) -> Iterator[None]:
+    def using(self, checkpoint: str | int | None, run: Run | None = None) -> AbstractContextManager[None]:
         """A block in which the model has the weights to score. Afterwards it has its own again.
 
         Args:
@@ -561,58 +539,7 @@ class Trainer:
                 as it is, or its average with `ema=`. A Trainer that was built again uses its run's latest.
             run: The run that the checkpoint is from. None is this trainer's.
         """
-        components = self.components
-        with (
-            self.paused(),
-            keeping_first_error(components.device),
-            kept_generators(components.device),
-            components.computing(),
-            counting_steps(lambda: self.step),
-        ):
-            if (checkpoint := self._checkpoint_to_use(checkpoint)) is not None:
-                with borrowed_weights(components, (run or self._own_run()).folder, checkpoint):
-                    yield
-                return
-            if not (self._initialised or self._has_trained_run()):
-                initialise(components)
-                self._initialised = True
-            with self._averaged():
-                yield
-
-    def _has_trained_run(self) -> bool:
-        folder = RunFolder(self.config.run_dir) if self.config.run_dir and self.config.resume else None
-        return folder is not None and folder.has_trained() and bool(folder.scores(None))
-
-    def _checkpoint_to_use(self, checkpoint: str | int | None) -> str | int | None:
-        """The checkpoint that was asked for, or else the latest if this trainer was built again for an earlier run."""
-        if checkpoint is not None or self._initialised or not self._has_trained_run():
-            return checkpoint
-        folder = self._own_run().folder
-        return "latest" if takes_latest(self.components, folder, (latest_state(folder)[0] or {})["declared"]) else None
-
-    def _is_edited(self) -> bool:
-        """Whether the user has changed the parameters since training ended, or since a checkpoint was loaded."""
-        if self.live or not self.config.run_dir or not (held := held_by(self.model, RunFolder(self.config.run_dir))):
-            return False
-        if held.loaded and self._weights_from is None:
-            return True
-        if held.training != self.model.training and switches_change_weights(self.model, self.components.optimizers):
-            return False
-        return bool({*held.changed_in(self.model)} & dict(uncompiled(self.model).named_parameters()).keys())
-
-    @contextmanager
-    def _averaged(self) -> Iterator[None]:
-        """A block with the average of the weights, if one is kept and the model's are not a checkpoint's."""
-        components = self.components
-        has_average = components.ema or with_modes(components.optimizers.values())
-        if self._weights_from is not None or not has_average or (components.ema and self._is_edited()):
-            yield
-            return
-        with preserved(self.model, weights=not self.model.training):
-            if not self.model.training:  # the average is of the weights in train mode
-                self.model.train()
-            with components.state().averaged():
-                yield
+        return self._weights.using(checkpoint, run)
 
     def validate(self, dataset: Any = None, *, checkpoint: str | int | None = None) -> Scores:
         """Score the validation sets, and return the scores by name.
@@ -638,17 +565,19 @@ class Trainer:
             checkpoint: Use the weights of the "best" or "latest" checkpoint, or of that of a step. None uses the model
                 as it is, or its average with `ema=`. A Trainer that was built again uses its run's latest.
         """
-        checkpoint = self._checkpoint_to_use(checkpoint)
+        checkpoint = self._weights.checkpoint_to_use(checkpoint)
         scores = score(self.components, "test", dataset, self.using(checkpoint))
         is_earlier_stage = self.engine and self.engine.checkpointer.is_earlier_stage
-        if checkpoint is None and (is_earlier_stage or self._is_edited()):  # These are not the latest step's scores.
+        if checkpoint is None and (
+            is_earlier_stage or self._weights.is_edited()
+        ):  # These are not the latest step's scores.
             return scores
-        at = self._weights_from if checkpoint is None else self._own_run().folder.checkpoint(checkpoint)
+        at = self._origin.loaded if checkpoint is None else self._weights.own_run().folder.checkpoint(checkpoint)
         if at is None and self.engine and self.status.name != "failed":
             at = Checkpoint(self.engine.state.branch, self.step)
-        if dataset is None and at and not rank() and self._own_run().status not in ("running", "paused"):
-            record_test(self._own_run().folder, at, scores)
-            self.components.tracking.catch_up(self._own_run().folder)
+        if dataset is None and at and not rank() and self._weights.own_run().status not in ("running", "paused"):
+            record_test(self._weights.own_run().folder, at, scores)
+            self.components.tracking.catch_up(self._weights.own_run().folder)
         return scores
 
     def predict(self, dataset: Any, *, batch_size: int | None = None, checkpoint: str | int | None = None) -> Any:
@@ -679,14 +608,8 @@ class Trainer:
         Args:
             averaged: With `ema=`, whether the copy has the average of the weights.
         """
-        with self.paused(), self._averaged() if averaged else nullcontext():
+        with self.paused(), self._weights.averaged() if averaged else nullcontext():
             return copy_of(self.model)
-
-    def export_options(self) -> dict[str, Any]:
-        """What `export` gives to `tl.export_onnx`: the options of its `Export` plugin, and an example from its data."""
-        own = next((plugin.options for plugin in self.components.plugins if isinstance(plugin, Export)), {})
-        with self.paused():
-            return dict(own) if "example" in own else {"example": self.components.example(), **own}
 
     def export(self, out: Any = None, checkpoint: str | int = "best", **options: Any) -> Path:
         """Export a checkpoint to ONNX, as `Run.export` does. The model is left as it is. Rank 0 alone writes.
@@ -698,10 +621,10 @@ class Trainer:
                 the data.
         """
         if rank():
-            return self._own_run().path / "export" if out is None else Path(out)
-        return self._own_run().attach(self).export(out, checkpoint, **options)
+            return self._weights.own_run().path / "export" if out is None else Path(out)
+        return self._weights.own_run().attach(self).export(out, checkpoint, **options)
 
-    # Trying things out, and looking back. None of these changes anything.
+    # Trying things out. Neither of these changes anything.
 
     def check(self) -> dict[str, float]:
         """Try a step, a validation and a save, changing nothing. Raises what training would, or gives numbers."""
@@ -709,7 +632,7 @@ class Trainer:
             with kept_generators(self.components.device):
                 require_held_out(self.components)
                 rehearse(self.components, self.config.goal or Goal())
-            return try_everything(self.components, self._initialised, self.config.run_dir)
+            return try_everything(self.components, self._origin.initialised, self.config.run_dir)
 
     def find_lr(self, start: float = 1e-7, end: float = 10.0, steps: int = 100) -> RateSweep:
         """Try rising learning rates, changing nothing. The result has a `suggestion` and a `plot()`.
@@ -720,69 +643,4 @@ class Trainer:
             steps: The number of steps from `start` to `end`, at least 10. Each multiplies the rate by the same factor.
         """
         with self.paused():
-            return sweep_lr(self.components, start, end, steps, self._initialised)
-
-    def replay(
-        self,
-        step: int,
-        batches: list[Batch],
-        weights: Mapping[str, Any],
-        carries: Any = None,
-        phase: int | None = None,
-        rest: Mapping[str, Any] | None = None,
-    ) -> Outcome:
-        """Compute a past step again while tracing its operations, and undo it. An incident's `replay` calls this.
-
-        Args:
-            step: The step's number, which fixes its random numbers.
-            batches: Its batches, as `run.batch(step)` gives them.
-            weights: The model's `state_dict` to compute it with.
-            carries: With `windows`, the state that was carried into the step.
-            phase: For a step that yields several losses, the number of the one to stop at. None stops at the first that
-                is not finite, or else at the last.
-            rest: The other entries of a checkpoint, such as the loss's state. None keeps those as they are now.
-        """
-        with self.paused():
-            return replay_step(self.components, step, batches, weights, carries, phase, rest)
-
-    def features(self, run: Run, role: str, indexes: Sequence[int]) -> dict[int, Any]:
-        """What a classifier makes of some samples just before its scores, by index. `run.suspects` uses this.
-
-        Args:
-            run: The run whose latest weights are used.
-            role: The set that the samples are in: "train", "valid" or "valid/<name>".
-            indexes: The samples' indexes in that set.
-        """
-        is_there = self.run is not None and self.run.path == run.path and self._weights_from is None
-        with self.using(None if is_there else "latest", run):
-            return features_of(self.components, role, indexes)
-
-    def vote_out_of_fold(self, run: Run, folds: int) -> None:
-        """Train copies of a run, and keep their votes in its folder. This is the `folds` of `run.suspects`.
-
-        Args:
-            run: A run that was trained with this trainer's model and data.
-            folds: The number of copies, 2 or more. Each trains without one part of the samples, and then votes on that
-                part.
-        """
-        vote_out_of_fold(self, run, folds)
-
-    def past_batches(self, run: Run, step: int) -> list[Batch]:
-        """The batches of a past step, made again. This is `run.batch`.
-
-        Args:
-            run: A run that was trained with this trainer's model and data.
-            step: The number of the step, from 1.
-        """
-        with self.paused():
-            return past_batches(self.components, run, step)
-
-    def sample_named(self, run: Run, name: str) -> Any:
-        """The dataset's item for a sample. This is `run.sample`.
-
-        Args:
-            run: A run that was trained with this trainer's model and data.
-            name: The sample's name, as the run's tables give it.
-        """
-        with self.paused():
-            return sample_named(self.components, run, name)
+            return sweep_lr(self.components, start, end, steps, self._origin.initialised)

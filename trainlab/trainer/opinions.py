@@ -9,7 +9,7 @@ __all__ = ['features_of', 'vote_out_of_fold']
 import io
 import tempfile
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, redirect_stdout, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -93,7 +93,7 @@ def _unseen_margins(child: Any, held: pd.DataFrame) -> dict[int, float]:
     return found
 
 
-def vote_out_of_fold(trainer: Any, run: Any, folds: int) -> None:
+def vote_out_of_fold(fork: Callable[..., Any], run: Any, folds: int) -> None:
     """Train `folds` copies of a classifier's run, and keep each sample's margin from the one that did not see it."""
     if not (isinstance(folds, int) and folds >= 2):
         raise TrainlabError(f"folds must be a whole number, 2 or more, not {folds!r}.")
@@ -110,7 +110,7 @@ def vote_out_of_fold(trainer: Any, run: Any, folds: int) -> None:
             warnings.catch_warnings(action="ignore", category=TrainlabWarning),
         ):
             with redirect_stdout(io.StringIO()):
-                child = trainer.branched(run, 0, Path(folder, "fold"), {}, trackers=())
+                child = fork(run, 0, Path(folder, "fold"), {}, trackers=())
                 plugins = [one for one in child.components.users_plugins if not isinstance(one, Export)]
                 left_out = [*child.components.quarantine.exclude, *held.index.get_level_values("sample")]
                 child.configure(exclude=left_out, plugins=plugins, goal=None, progress=False).fit(steps=run.step)
