@@ -10,110 +10,48 @@ import statistics
 import tempfile
 import time
 import warnings
-from dataclasses import dataclass
-from typing import Any
 
 import torch
-from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+import workloads
+from workloads import DEVICE
 
 import trainlab as tl
-from trainlab.loop.losses import as_loss
-
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-@dataclass
-class Workload:
-    model: nn.Module
-    loss_fn: Any
-    data: Any
-    batch_size: int
-    precision: str = "fp32"
-    optimizer: Any = None
-    workers: int = 0
-
-    def __post_init__(self):
-        self.model.to(DEVICE)
-        self.optimizer = self.optimizer or torch.optim.Adam(self.model.parameters())
-
-    def loader(self):
-        options = {"num_workers": self.workers, "pin_memory": DEVICE.type == "cuda"}
-        return DataLoader(self.data, self.batch_size, shuffle=True, **options)
+def on_device(batch):
+    if DEVICE.type == "cpu":
+        return batch
+    if isinstance(batch, dict):
+        return {name: part.to(DEVICE, non_blocking=True) for name, part in batch.items()}
+    return [part.to(DEVICE, non_blocking=True) for part in batch]
 
 
-def tiny_mlp():
-    model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 8))
-    return Workload(model, nn.MSELoss(), TensorDataset(torch.randn(32_000, 64), torch.randn(32_000, 8)), 32)
-
-
-def denoiser(workers=0):
-    config = tl.recipe("denoise", metrics=[]).config
-    return Workload(config.model, config.loss_fn, config.train, config.batch_size, "fp32", config.optimizer, workers)
-
-
-class Generated(torch.utils.data.Dataset):
-    """An ordinary dataset, whose samples are fetched one at a time."""
-
-    def __init__(self, inputs, targets):
-        self.inputs, self.targets = inputs, targets
-
-    def __len__(self):
-        return 100_000
-
-    def __getitem__(self, index):
-        return self.inputs[index % len(self.inputs)], self.targets[index % len(self.inputs)]
-
-
-def convolutions(width=16, frames=200, precision="fp32"):
-    blocks = [(nn.Conv1d(width, width, 3, padding=1), nn.BatchNorm1d(width), nn.ReLU()) for _ in range(50)]
-    model = nn.Sequential(*itertools.chain(*blocks), nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(width, 10))
-    data = Generated(torch.randn(64, width, frames), torch.randint(10, (64,)))
-    return Workload(model, nn.CrossEntropyLoss(), data, 32, precision)
-
-
-def transformer(width=64, frames=64, precision="fp32"):
-    layer = nn.TransformerEncoderLayer(width, max(width // 64, 2), 4 * width, batch_first=True, norm_first=True)
-    encoder = nn.TransformerEncoder(layer, 12, enable_nested_tensor=False)
-    model = nn.Sequential(nn.Linear(80, width), encoder, nn.Linear(width, 80))
-    return Workload(model, nn.L1Loss(), Generated(*torch.randn(2, 64, frames, 80)), 16, precision)
-
-
-class Recurrent(nn.Module):
-    def __init__(self, width):
-        super().__init__()
-        self.lstm, self.head = nn.LSTM(80, width, 3, batch_first=True, dropout=0.1), nn.Linear(width, 80)
-
-    def forward(self, inputs):
-        return self.head(self.lstm(inputs)[0])
-
-
-def lstm(width=512, frames=200):
-    return Workload(Recurrent(width), nn.L1Loss(), Generated(*torch.randn(2, 64, frames, 80)), 32)
-
-
-def batches(loader, steps):
-    return itertools.islice(itertools.chain.from_iterable(itertools.repeat(loader)), steps)
+def plain_step(work, batch):
+    """It reads no number back, so on a GPU it never waits."""
+    for name, loss in work.losses(on_device(batch)):
+        work.optimizers[name].zero_grad()
+        loss.backward()
+        work.optimizers[name].step()
+    return loss
 
 
 def bare(work, steps):
-    """It reads no number back, so on a GPU it never waits."""
-    for batch in batches(work.loader(), steps):
-        inputs, target = (part.to(DEVICE, non_blocking=True) for part in batch)
-        if work.precision == "bf16":
-            with torch.autocast(DEVICE.type, torch.bfloat16):
-                output = work.model(inputs).float()
-        else:
-            output = work.model(inputs)
-        loss = work.loss_fn(output, target)
-        work.optimizer.zero_grad()
-        (as_loss(loss).objective() if isinstance(loss, dict) else loss).backward()
-        work.optimizer.step()
+    loader = work.loader()
+    while steps > 0:
+        for batch in itertools.islice(loader, steps):
+            plain_step(work, batch)
+        steps -= len(loader)
+        if work.valid:
+            work.model.eval()
+            with torch.no_grad():
+                sum(work.loss(on_device(batch)) for batch in work.loader(work.valid)).item()
+            work.model.train()
 
 
 def with_trainlab(work, steps, **options):
-    with tempfile.TemporaryDirectory() as folder:
-        options |= {"train": work.data, "batch_size": work.batch_size, "precision": work.precision}
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+        options |= {"train": work.data, "valid": work.valid, "batch_size": work.batch_size, "precision": work.precision}
+        options |= {"collate_fn": work.collate_fn, "train_step": work.step}
         options |= {"num_workers": work.workers, "run_dir": folder, "progress": False}
         tl.Trainer(work.model, work.loss_fn, work.optimizer, **options).fit(steps=steps)
 
@@ -123,37 +61,45 @@ def with_lightning(work, steps):
 
     class Module(lightning.LightningModule):
         def training_step(self, batch, number):
-            self.log("loss", loss := work.loss_fn(self.model(batch[0]), batch[1]))
-            return loss
+            if self.automatic_optimization:
+                self.log("loss", loss := work.loss(batch))
+                return loss
+            optimizers = dict(zip(work.optimizers, self.optimizers(), strict=True))
+            for name, loss in work.losses(batch):
+                optimizers[name].zero_grad()
+                self.manual_backward(loss)
+                optimizers[name].step()
+                self.log(name, loss)
+
+        def validation_step(self, batch, number):
+            self.log("valid", work.loss(batch))
 
         def configure_optimizers(self):
-            return work.optimizer
+            return [*work.optimizers.values()]
 
-    (module := Module()).model = work.model
+    module = Module()
+    module.model, module.automatic_optimization = work.model, work.step is None
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
-        quiet = {"enable_progress_bar": False, "enable_model_summary": False}
-        trainer = lightning.Trainer(max_steps=steps, accelerator=DEVICE.type, default_root_dir=folder, **quiet)
-        trainer.fit(module, work.loader())
-
-
-def with_accelerate(work, steps):
-    import accelerate
-
-    accelerator = accelerate.Accelerator(cpu=True)
-    model, optimizer, loader = accelerator.prepare(work.model, work.optimizer, work.loader())
-    for inputs, target in batches(loader, steps):
-        loss = work.loss_fn(model(inputs), target)
-        optimizer.zero_grad()
-        accelerator.backward(loss)
-        optimizer.step()
+        options = {"enable_progress_bar": False, "enable_model_summary": False, "default_root_dir": folder}
+        options |= {"max_steps": steps * len(work.optimizers), "limit_val_batches": None if work.valid else 0}
+        lightning.Trainer(accelerator=DEVICE.type, **options).fit(module, work.loader(), work.loader(work.valid))
 
 
 def with_ignite(work, steps):
-    import ignite.engine
+    from ignite.engine import Engine, Events, create_supervised_evaluator
+    from ignite.metrics import Loss
 
-    engine = ignite.engine.create_supervised_trainer(work.model, work.optimizer, work.loss_fn)
-    engine.run(work.loader(), max_epochs=1, epoch_length=steps)
+    def update(engine, batch):
+        work.model.train()  # Ignite's `create_supervised_trainer` does the same two things around a plain step.
+        return plain_step(work, batch).item()
+
+    engine, loader = Engine(update), work.loader()
+    if work.valid:
+        evaluator = create_supervised_evaluator(work.model, {"loss": Loss(work.loss_fn)}, DEVICE)
+        engine.add_event_handler(Events.EPOCH_COMPLETED, lambda: evaluator.run(work.loader(work.valid)))
+    engine.add_event_handler(Events.ITERATION_COMPLETED(once=steps), engine.terminate)
+    engine.run(loader, max_epochs=steps)
 
 
 def now():
@@ -165,7 +111,8 @@ def seconds(loop, make, steps):
     """The seconds of the whole call, and those of one step once the first tenth are over."""
     torch.manual_seed(0)
     work, numbers, marks, first = make(), itertools.count(1), [], max(steps // 10, 1)
-    work.optimizer.register_step_post_hook(lambda *_: marks.append(now()) if next(numbers) in (first, steps) else None)
+    optimizer = [*work.optimizers.values()][-1]
+    optimizer.register_step_post_hook(lambda *_: marks.append(now()) if next(numbers) in (first, steps) else None)
     started = now()
     loop(work, steps)
     return now() - started, (marks[1] - marks[0]) / (steps - first)
@@ -192,33 +139,40 @@ def compare(name, make, steps, loops, rounds):
 
 
 ON_CPU = [
-    ("A tiny MLP", tiny_mlp, 3000, [with_trainlab], 7),
-    ("A tiny MLP", tiny_mlp, 3000, [with_lightning, with_accelerate, with_ignite], 3),
-    ("The denoiser", denoiser, 100, [with_trainlab], 3),
+    ("A tiny MLP on a TensorDataset", workloads.tiny_mlp, 3000),
+    ("The same, with items that add noise", workloads.noisy_items, 600),
+    ("The same, on a datasets.Dataset", workloads.hugging_face, 600),
+    ("The same, with a collate function that pads", workloads.own_collate, 1200),
+    ("The same, with a validation after each epoch", workloads.validated, 2500),
+    ("A narrow GAN", workloads.gan, 150),
+    ("50 narrow convolutions with BatchNorm", workloads.convolutions, 100),
+    ("A narrow GPT-2 with its own loss", workloads.gpt2, 100),
+    ("The denoiser", workloads.denoiser, 60),
 ]
 ON_GPU = [
-    ("A tiny MLP", tiny_mlp, 1000),
-    ("50 narrow convolutions with BatchNorm", convolutions, 120),
-    ("A narrow transformer of 12 layers", transformer, 120),
-    ("The denoiser", denoiser, 120),
-    ("An LSTM of 3 layers of 512, with dropout", lstm, 120),
-    ("50 convolutions of 512 channels, in bf16", lambda: convolutions(512, 500, "bf16"), 60),
-    ("A transformer of 85M parameters, in bf16", lambda: transformer(768, 750, "bf16"), 60),
+    ("A tiny MLP", workloads.tiny_mlp, 1000),
+    ("50 narrow convolutions with BatchNorm", workloads.convolutions, 120),
+    ("A narrow transformer of 12 layers", workloads.transformer, 120),
+    ("The denoiser", workloads.denoiser, 120),
+    ("An LSTM of 3 layers of 512, with dropout", workloads.lstm, 120),
+    ("50 convolutions of 512 channels, in bf16", lambda: workloads.convolutions(512, 500, "bf16"), 60),
+    ("A transformer of 85M parameters, in bf16", lambda: workloads.transformer(768, 750, "bf16"), 60),
 ]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, help="take this many steps of the first four GPU workloads, once")
-    brief = parser.parse_args().steps
+    parser.add_argument("--only", default="", help="time only the workloads whose names hold this")
+    parser.add_argument("--alone", action="store_true", help="leave out the other libraries")
+    arguments = parser.parse_args()
     print(f"{torch.cuda.get_device_name() if DEVICE.type == 'cuda' else 'CPU'}, torch {torch.__version__}\n")
     print("| Workload | Loop | A bare step | A step ÷ a bare one | The whole call |\n|---|---|---|---|---|")
-    if brief:
-        rows = [(name, make, brief, [with_trainlab], 1) for name, make, _ in ON_GPU[:4]]
-    else:
-        rows = [(*row, [with_trainlab], 3) for row in ON_GPU] if DEVICE.type == "cuda" else ON_CPU
-    for row in rows:
-        compare(*row)
+    for name, make, steps in ON_GPU[:4] if arguments.steps else ON_GPU if DEVICE.type == "cuda" else ON_CPU:
+        if arguments.only in name:
+            compare(name, make, arguments.steps or steps, [with_trainlab], 1 if arguments.steps else 5)
+            if DEVICE.type == "cpu" and not (arguments.steps or arguments.alone):
+                compare(name, make, steps, [with_lightning, with_ignite], 1)
 
 
 if __name__ == "__main__":
