@@ -8,6 +8,7 @@ __all__ = ['SpikeDetector', 'Divergence', 'Collapse']
 # %% ../../nbs/hunt/detectors.ipynb #9881222e
 import math
 from dataclasses import dataclass, field
+from itertools import chain
 
 from ..loop.measures import Spread
 
@@ -52,10 +53,12 @@ class SpikeDetector:
         self.level = _median(self.recent[-9:])
         self.first = self.level if self.count <= 5 else self.first
         if self.count >= 6 and (self.count < 32 or self.count % 16 == 0 or (self.positive and self.level <= 0)):
-            self.positive = all(value > 0 and level > 0 for value, level in self.pairs)
-            gaps = sorted(
-                abs(math.log(value / level) if self.positive else value - level) for value, level in self.pairs
-            )
+            self.positive = min(chain.from_iterable(self.pairs)) > 0
+            if self.positive:
+                gaps = [abs(math.log(value / level)) for value, level in self.pairs]
+            else:
+                gaps = [abs(value - level) for value, level in self.pairs]
+            gaps.sort()
             self.noise = gaps[int(0.7 * len(gaps))] * (1 + 6 / len(gaps))  # few values say little, so allow for more
 
 # %% ../../nbs/hunt/detectors.ipynb #36ead1b4

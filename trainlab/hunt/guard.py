@@ -35,7 +35,7 @@ from .replay import Outcome, Replayer, out_of_memory
 from .reporting import Finding, IncidentLog
 from ..loop.attempt import Attempt, Decision, LoadError, Rollback
 from ..loop.plugins import Plugin, TrainState
-from ..loop.step import Phase, Step
+from ..loop.step import SOUND, Phase, Verdict
 from ..store.checkpoints import Checkpoint
 from ..torch_internals import was_written
 
@@ -148,20 +148,21 @@ class GuardPlugin(Plugin):
         self.skips = self.rollbacks = 0
         self.load_state_dict({})
 
-    def check(self, attempt: Attempt, phase: Phase) -> float | None:
-        """Raise `Unsound` for a phase that must be looked into. Otherwise give the norm to clip it to, if any."""
+    def judge(self, attempt: Attempt, phase: Phase) -> Verdict:
+        """Object to a phase that must be looked into before it is committed."""
         if (phase.index in attempt.accepted and phase.finite) or (sign := sign_of(phase, self.health)) is None:
-            return None
+            return SOUND
         if "spike" in sign.kind and self.guard.on_spike == "record" and not self.budget.allows(attempt.state.step):
-            return None
+            return SOUND
         policy = self.guard.on_divergence if sign.lasting else self.guard.on_spike
         if not (phase.finite and policy in ("record", "clip")):
-            raise Unsound(phase, sign)
+            return Verdict(Unsound(phase, sign))
         attempt.to_review.append((phase, sign, policy, attempt.remember(phase)))
-        return 2 * self.health.of(phase).gradient.level if policy == "clip" else None
+        return Verdict(limit=2 * self.health.of(phase).gradient.level) if policy == "clip" else SOUND
 
     def review(self, attempt: Attempt) -> None:
         """Count the samples of a step that has been taken, and diagnose the spikes that it was taken with."""
+        self.skips = 0
         self.census.count_trained(attempt)
         while attempt.to_review:  # emptied, since it refers to its attempt and would keep the step's outputs alive
             phase, sign, policy, as_it_was = attempt.to_review.pop(0)
@@ -347,9 +348,6 @@ class GuardPlugin(Plugin):
             return "skip"
         self.quarantine.drop(attempt, found.culprits)
         return "redo"
-
-    def on_step(self, training: TrainState, step: Step) -> None:
-        self.skips = 0
 
     def on_epoch(self, training: TrainState) -> None:
         self.limit = DropLimit(self.guard.max_dropped)

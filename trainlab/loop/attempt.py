@@ -18,7 +18,7 @@ from .batches import DistributedBatches
 from .placement import set_aside, taken_back
 from .plugins import TrainState
 from .snapshots import Snapshot
-from .step import Phase, TrainStep, require_finite
+from .step import Phase, TrainStep, Verdict, judge_finite
 from ..store.checkpoints import Checkpoint
 
 # %% ../../nbs/loop/attempt.ipynb #997eb445
@@ -101,12 +101,12 @@ class Attempt:
             for result in results:
                 result.output, result.target = taken_back((result.output, result.target))
 
-    def require_loaded(self) -> None:
-        """Raise if a sample could not be loaded."""
-        for failure in self.batches.current.failures:
-            error = LoadError(f"Step {self.number}: {failure.name} could not be loaded. {failure.message}")
-            error.add_note(failure.traceback)
-            raise error
+    def load_error(self) -> LoadError:
+        """The error for the first sample that could not be loaded."""
+        failure = self.batches.current.failures[0]
+        error = LoadError(f"Step {self.number}: {failure.name} could not be loaded. {failure.message}")
+        error.add_note(failure.traceback)
+        return error
 
 # %% ../../nbs/loop/attempt.ipynb #1b55d31c
 class Rollback(NamedTuple):
@@ -122,11 +122,11 @@ Decision = Literal["redo", "skip", "raise"] | Rollback
 class StepGuard(Protocol):
     """What the engine consults."""
 
-    def check(self, attempt: Attempt, phase: Phase) -> float | None:
-        """Raise if `phase` must not be committed. Otherwise give the norm to clip its gradients to, if any."""
+    def judge(self, attempt: Attempt, phase: Phase) -> Verdict:
+        """Say whether `phase` may be committed."""
 
     def after_failure(self, attempt: Attempt, error: Exception) -> Decision:
-        """Say what follows `error`, and prepare the attempt for it."""
+        """Say what follows an objection or an error, and prepare the attempt for it."""
 
     def review(self, attempt: Attempt) -> None:
         """Look into whatever was let by, now that the step is taken. This changes nothing."""
@@ -135,8 +135,8 @@ class StepGuard(Protocol):
 class NoGuard:
     """Lets every failure be raised."""
 
-    def check(self, attempt: Attempt, phase: Phase) -> None:
-        require_finite(phase)
+    def judge(self, attempt: Attempt, phase: Phase) -> Verdict:
+        return judge_finite(phase)
 
     def after_failure(self, attempt: Attempt, error: Exception) -> Decision:
         return "raise"

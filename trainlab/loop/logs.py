@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -96,13 +97,16 @@ class _Link:
     earlier: "_Link | None" = None
 
 
+_NOTHING = _Link()
+
+
 class Logged:
     """Gathers what is logged in a `with` block. Each value counts for the size of the batch in hand."""
 
     def __init__(self, step: int | None = None, replaying: bool = False) -> None:
         self.step, self.replaying = step, replaying
         self.batch: Any = None
-        self._latest = _Link()
+        self._latest = _NOTHING
         self._rows: list[list[Any]] = []  # name, value, weight
 
     def __enter__(self) -> "Logged":
@@ -128,12 +132,13 @@ class Logged:
 
     def start_batch(self, batch: Any) -> None:
         """Say which batch is in hand."""
-        self._unrolled()
+        if self._latest is not _NOTHING:
+            self._unrolled()
         self.batch = batch
 
     def waiting(self) -> list[Any]:
         """The values so far, some of which may be on a device."""
-        return [value for _, value, _ in self._unrolled()]
+        return [*map(itemgetter(1), self._unrolled())]
 
     def settle(self, numbers: Iterator[float]) -> None:
         """Take those values as numbers."""
@@ -154,4 +159,4 @@ class Logged:
         for name, value, weight in self._unrolled():
             total, count = sums.get(name, (0.0, 0))
             sums[name] = total + float(value) * weight, count + weight
-        return {name: total / count for name, (total, count) in sums.items()}
+        return {name: total / count for name, (total, count) in sums.items()} if sums else {}

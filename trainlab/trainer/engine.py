@@ -6,6 +6,7 @@
 __all__ = ['Engine']
 
 # %% ../../nbs/trainer/engine.ipynb #46ac01b2
+import math
 import time
 import traceback
 from collections import deque
@@ -19,6 +20,7 @@ from ..data.loading import torch_threads
 from ..data.seeds import generators_turn
 from ..data.shares import Share
 from ..errors import TrainlabError
+from ..hunt.probe import Probe
 from ..loop.attempt import Attempt, LoadError, NoGuard, Rollback, StepGuard
 from ..loop.goals import Goal
 from ..loop.logs import counting_steps, logging_to
@@ -27,7 +29,7 @@ from ..loop.overlap import may_read_ahead, read_ahead
 from ..loop.own_loss import OwnLoss
 from ..loop.plugins import Status, TrainState
 from ..loop.reading import ReadLog
-from ..loop.step import Overflow, Phase, Step
+from ..loop.step import Step, Transaction
 from ..loop.validation import Validator, record_baseline
 from .build import Components
 from .checkpointer import Checkpointer
@@ -36,6 +38,9 @@ from .control import Control
 from .lost_device import explained, is_lost, keeping_first_error
 
 # %% ../../nbs/trainer/engine.ipynb #18fea819
+_NO_PROBE = nullcontext()
+
+
 class Engine:
     """Trains `state` towards `goal`.
 
@@ -125,47 +130,63 @@ class Engine:
 
     def _take_step(self) -> Step | Rollback | Literal["later"] | None:
         """Try the step until it is taken or put off, or the guard has it skipped, rolled back or raised."""
-        self.state.timer.lap("loading")
-        attempt, guard = Attempt(self.state, self.batches, self.train_step), self.guard
+        state, guard, scaler = self.state, self.guard, self.components.scaler
+        state.timer.lap("loading")
+        attempt = Attempt(state, self.batches, self.train_step)
         self.components.quarantine.filter(attempt)
         self.train_step.in_float32 = False
-        scale = first_scale = self.components.scaler.scale if self.components.scaler else None
-        probe = self.components.layers.probe_for(self.state)
-
-        def check(phase: Phase) -> float | None:
-            if probe:
-                probe.take_gradients(phase.parameters)
-            return guard.check(attempt, phase)
-
+        probe = self.components.layers.probe_for(state)
         while True:
             if self.batches.current.failures and not self.outages.outlast():
                 return "later"
             batches = attempt.window()
-            try:
-                attempt.require_loaded()
-                if not batches:
-                    return None
+            if self.batches.current.failures:
+                outcome: Step | Exception = attempt.load_error()
+            elif batches:
+                outcome = self._try(attempt, batches, probe, scaler.scale if scaler else None)
+            else:
+                return None
+            if isinstance(outcome, Step):
+                guard.review(attempt)
+                return outcome
+            if is_lost(state.device):
+                raise explained(outcome, attempt, self.components) from None
+            attempt.failures += not isinstance(outcome, LoadError)
+            self.batches.drop_read_ahead()
+            decision = guard.after_failure(attempt, outcome)
+            state.timer.lap("guard")
+            if decision == "raise":
+                raise outcome
+            del outcome  # Its traceback holds the activations of the failed pass.
+            if decision != "redo":
+                return None if decision == "skip" else decision
+
+    def _try(
+        self, attempt: Attempt, batches: list[Batch], probe: Probe | None, scale: float | None
+    ) -> Step | Exception:
+        """Compute, judge and commit each phase. Gives the step, or else the objection or the error that undid it."""
+        try:
+            if probe:
                 self._before_the_probe(batches)
-                with probe.attempt() if probe else nullcontext():
-                    step = self.train_step.take(
-                        attempt.number, batches, attempt.carries, check, attempt.committed, scale
-                    )
-                break
-            except Overflow as overflow:
-                scale = overflow.lower_scale
-            except Exception as error:
-                if is_lost(self.state.device):
-                    raise explained(error, attempt, self.components) from None
-                attempt.failures += not isinstance(error, LoadError)
-                self.batches.drop_read_ahead()
-                decision, scale = guard.after_failure(attempt, error), first_scale
-                self.state.timer.lap("guard")
-                if decision == "raise":
-                    raise
-                if decision != "redo":
-                    return None if decision == "skip" else decision
-        guard.review(attempt)
-        return step
+            while True:
+                transaction = Transaction(
+                    self.train_step, attempt.number, batches, attempt.carries, attempt.committed, scale
+                )
+                with probe.attempt() if probe else _NO_PROBE, transaction:
+                    for phase in transaction.compute():
+                        if scale and scale > 1 and math.isfinite(phase.loss) and not math.isfinite(phase.grad_norm):
+                            scale /= 2  # The scaled gradients of an fp16 step have overflowed.
+                            break
+                        if probe:
+                            probe.take_gradients(phase.parameters)
+                        objection, limit = self.guard.judge(attempt, phase)
+                        if objection:
+                            return objection
+                        transaction.commit(phase, limit)
+                    else:
+                        return transaction.finish()
+        except Exception as error:
+            return error
 
     def _before_the_probe(self, batches: list[Batch]) -> None:
         """The check of a model's own loss runs the model, which the layers' measurements must not see."""
