@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import TensorDataset
 
 import trainlab as tl
@@ -15,7 +16,12 @@ SPLITS = [{"batch_size": 8}, {"batch_size": 4, "accumulate": 2}, {"batch_size": 
 
 def trainer_for(run_dir, model, step, columns, optimizers=None, **options):
     optimizers = optimizers or torch.optim.SGD(model.parameters(), 0.1)
-    options = {"train": TensorDataset(*columns), "shuffle": False, "progress": False, "run_dir": run_dir} | options
+    options = {
+        "train": columns and TensorDataset(*columns),
+        "shuffle": False,
+        "progress": False,
+        "run_dir": run_dir,
+    } | options
     return tl.Trainer(model, None, optimizers, train_step=step, **options)
 
 
@@ -143,3 +149,63 @@ def test_each_term_is_normalised_over_the_whole_step(tmp_path, terms):
         outcomes.append([model.state_dict(), torch.tensor([latest["train/loss"], latest["train/grad_norm"]])])
     for outcome in outcomes[1:]:
         torch.testing.assert_close(outcome, outcomes[0], atol=1e-6, rtol=1e-6)
+
+
+# Models that compute their own loss
+
+
+class Checkpointed(nn.Linear):
+    reduction = "mean"
+
+    def loss(self, inputs, labels):
+        return functional.cross_entropy(
+            super().forward(inputs).flatten(0, 1), labels.flatten(), reduction=self.reduction
+        )
+
+    def forward(self, inputs, labels=None):
+        return checkpoint(self.loss, inputs, labels, use_reentrant=False)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+@pytest.mark.parametrize("options", SPLITS)
+def test_a_loss_in_a_checkpointed_block_trains_as_in_a_plain_loop(tmp_path, options, reduction):
+    (_, inputs, labels), model = tokens(), Checkpointed(4, 3)
+    model.reduction = reduction
+    plain = copy.deepcopy(model)
+    alone = [plain(*pair).item() for pair in zip(inputs[:, None], labels[:, None], strict=True)]
+    plain(inputs, labels).backward()
+    torch.optim.SGD(plain.parameters(), 0.1).step()
+    train = [{"inputs": row, "labels": row_labels} for row, row_labels in zip(inputs, labels, strict=True)]
+    run = trainer_for(tmp_path, model, None, [], train=train, **options).fit(steps=1)
+    torch.testing.assert_close(model.state_dict(), plain.state_dict(), atol=1e-6, rtol=0)
+    assert run.sample_losses()["value"].tolist() == pytest.approx(alone, rel=1e-5)
+
+
+# Whose loss it is
+
+
+def by_length(model, batch):
+    order = batch[1].argsort(descending=True, stable=True)
+    return (model(batch[0][order]) - batch[2][order]).square()[:, 0]
+
+
+def sorted_back(model, batch):
+    return by_length(model, batch)[batch[1].argsort(descending=True, stable=True).argsort()]
+
+
+@pytest.mark.filterwarnings("ignore:No loss is recorded")
+@pytest.mark.parametrize("alike_at_first", [False, True])
+@pytest.mark.parametrize("step", [by_length, sorted_back])
+def test_a_step_that_sorts_its_batch_blames_no_other_sample(tmp_path, step, alike_at_first):
+    torch.manual_seed(0)
+    inputs, lengths = torch.randn(128, 4), torch.randperm(128)
+    lengths[: 16 * alike_at_first] = 7
+    targets = inputs[:, :1].clone()
+    targets[100] += 30
+    columns, model = [inputs, lengths, targets], nn.Linear(4, 1)
+    options = {"batch_size": 16, "valid": TensorDataset(*(column[96:].clone() for column in columns))}
+    trainer = trainer_for(tmp_path, model, step, columns, torch.optim.SGD(model.parameters(), 0.005), **options)
+    losses = trainer.fit(epochs=2).sample_losses()
+    blamed = {*losses[losses["value"] > 100][["set", "sample"]].itertuples(index=False, name=None)}
+    assert blamed == ({("train", "100"), ("valid", "4")} if step is sorted_back else set())
+    assert trainer.scan()["sample"][:2].tolist() in (["100", "valid/4"], ["valid/4", "100"])

@@ -29,9 +29,9 @@ from trainlab.data.classes import (
     reading_again,
     watching_widths,
 )
-from ..data.order import Cursor
+from ..data.order import Cursor, Request
 from ..data.padding import holds_padding, unpadded
-from ..data.seeds import seed_at
+from ..data.seeds import restored_generators, seed_at
 from ..data.shares import WHOLE, Share
 from ..data.sources import Source, without_names
 from ..data.structure import to_device
@@ -43,6 +43,7 @@ from .logs import Logged, listening
 from .losses import Loss, as_loss
 from .measures import votes_on_device
 from .results import Result, as_result
+from .row_order import REORDERED, reorders, row_values
 from .scores import AWAY, Problem, Scores, UnscoredError
 
 # %% ../../nbs/loop/evaluation.ipynb #44702d98
@@ -143,6 +144,7 @@ class _Pass:
     lost: set[str] = field(default_factory=set)  # the samples that take no part in any score
     unopened: set[str] = field(default_factory=set)  # those of them that the system could not give
     garbled: set[str] = field(default_factory=set)  # those whose outputs spoil every metric
+    reordered: bool | None = None  # whether the step function changes the order of rows, once that has been tested
 
 
 @dataclass
@@ -165,6 +167,7 @@ class Evaluator:
     cleared: set[str] = field(default_factory=set)  # the lost samples that were last found to be no class
     monitor: str | None = None  # In a run, the only metric that is refused for covering too little, or "" for none.
     never_scored: Mapping[str, Collection[str]] = field(default_factory=dict)  # In a run, by set. Others may return.
+    may_reorder: bool = False  # whether the rows of a result are in the hands of the user's code
 
     def results(self, model: Any, loaded: Loaded) -> Iterator[tuple[Batch, Result]]:
         """What the step function gives for one batch, a window at a time. The caller sets the model's mode."""
@@ -183,6 +186,15 @@ class Evaluator:
                         error.add_note("Validation has no gradients. Pass valid_step=, or use torch.enable_grad().")
                     raise
                 yield batch, as_result(given)
+
+    def reorders(self, model: nn.Module, batch: Batch) -> bool:
+        """Whether the step function gives the rows of a batch in an order of its own. This changes nothing."""
+
+        def run(rearranged: Batch) -> Result:
+            return next(self.results(model, Loaded(Request(0, 0, [], False), [rearranged])))[1]
+
+        with restored_generators(self.device), evaluating(model, *self.roots, undo_all=True), Logged(replaying=True):
+            return reorders(run, batch)
 
     def score(
         self, model: nn.Module, scores: Scores, batches: int | None = None, dist: Distributed = SINGLE_PROCESS
@@ -348,6 +360,9 @@ class Evaluator:
             raise
         except (RuntimeError, ValueError) as raised:
             error = raised
+        for batch, result in found[:1] if self.may_reorder and done.reordered is None else ():
+            if (size := len(batch.indexes)) > 1 and row_values(result, size) is not None:
+                done.reordered = self.reorders(model, batch)
         if error or failed_in(found):
             with evaluating(model, *self.roots, undo_all=True), Logged():
                 for index in _suspects(loaded, found):
@@ -376,6 +391,8 @@ class Evaluator:
                 done.lost.add(loaded.names[index])
 
     def _count(self, scores: Scores, done: _Pass, batch: Batch, result: Result, fault: Fault) -> None:
+        if done.reordered and len(batch.indexes) > 1:
+            batch = replace(batch, doubt=REORDERED)
         if result.loss is not None:
             names, values = batch.row_names, result.loss.values
             if not batch.counted and values.ndim and len(values) != len(names):  # the loss knows better

@@ -9,13 +9,14 @@ __all__ = ['own_loss', 'OwnLoss']
 import functools
 import inspect
 import warnings
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import disable_saved_tensors_hooks
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
@@ -27,7 +28,7 @@ from .inventory import evaluating
 from .logs import Logged, current_step, listening
 from .losses import Loss, is_stock, mean_of, per_sample
 from .results import Result, as_result
-from ..torch_internals import version
+from ..torch_internals import innermost_function_mode, is_compiled, version
 
 # %% ../../nbs/loop/own_loss.ipynb #f7172ff4
 _BY_CLASS = (functional.cross_entropy, functional.nll_loss)
@@ -46,6 +47,15 @@ class _Call(NamedTuple):
     rows: Loss
     output: Tensor
     target: Tensor
+
+
+def _may_be_recomputed() -> bool:
+    """Whether hooks take the tensors that are saved for the backward pass, as in a checkpointed block."""
+    try:
+        with disable_saved_tensors_hooks("This refuses to begin while there are any."):
+            return False
+    except RuntimeError:
+        return True
 
 
 class _Unreduced(TorchFunctionMode):
@@ -69,8 +79,11 @@ class _Unreduced(TorchFunctionMode):
         reduces = options.get("reduction") != "none" and options.keys().isdisjoint(["size_average", "reduce"])
         if not (fits and reduces and output.ndim and output.numel() and is_stock(stock)):
             return function(*args, **kwargs)
-        rows = per_sample(stock)(output, target.view_as(target), *lengths)  # a view has no padding to be masked
-        scalar = rows.objective()
+        # A block that is computed again in the backward pass must save the same tensors as it will then, unheard.
+        is_recomputed = torch.is_grad_enabled() and _may_be_recomputed()
+        with torch.no_grad() if is_recomputed else nullcontext():
+            rows = per_sample(stock)(output, target.view_as(target), *lengths)  # A view has no padding to be masked.
+        scalar = function(*args, **kwargs) if is_recomputed else rows.objective()
         self.calls.append(_Call(scalar, version(scalar), rows, output, target))
         return scalar
 
@@ -78,6 +91,67 @@ class _Unreduced(TorchFunctionMode):
         """The call whose scalar `loss` is, if nothing has been done to that since."""
         same = (call for call in self.calls if loss and call.scalar is loss.values)
         return next((call for call in same if version(call.scalar) == call.version), None)
+
+# %% ../../nbs/loop/own_loss.ipynb #e68a1c92
+class _Counting(_Unreduced):
+    torch_calls = 0
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.torch_calls += not torch.compiler.is_compiling()
+        return super().__torch_function__(function, types, args, kwargs)
+
+
+@contextmanager
+def _around_calls(
+    modules: Iterable[nn.Module], before: Callable[..., None], after: Callable[..., None]
+) -> Iterator[None]:
+    with ExitStack() as hooks:
+        for module in modules:
+            hooks.enter_context(module.register_forward_pre_hook(before))
+            hooks.enter_context(module.register_forward_hook(after, always_call=True))
+        yield
+
+
+_FEWEST_CALLS = 10  # With fewer, a module's hooks cost more than they save.
+
+
+@contextmanager
+def _finding_quiet_modules(model: nn.Module, mode: _Counting) -> Iterator[list[nn.Module]]:
+    """A block that runs `model` under `mode`. The list is then of the outermost modules that need no listening."""
+    quiet, with_loss, running = list[nn.Module](), set[nn.Module](), []
+
+    def before(module: nn.Module, *_: Any) -> None:
+        running.append((mode.torch_calls, len(mode.calls), len(quiet)))
+
+    def after(module: nn.Module, *_: Any) -> None:
+        torch_calls, losses, first_inner = running.pop()
+        if len(mode.calls) > losses:
+            with_loss.add(module)
+        elif mode.torch_calls - torch_calls >= _FEWEST_CALLS:
+            quiet[first_inner:] = [module]
+
+    modules = [*model.modules()]
+    with _around_calls([] if any(map(is_compiled, modules)) else modules, before, after), mode:
+        yield quiet
+    quiet[:] = [module for module in dict.fromkeys(quiet) if module not in with_loss]
+
+
+@contextmanager
+def _listening(quiet: Iterable[nn.Module]) -> Iterator[_Unreduced]:
+    """A block in which stock losses are heard, except inside the `quiet` modules."""
+    mode, paused = _Unreduced(), list[bool]()
+
+    def before(*_: Any) -> None:
+        paused.append(innermost_function_mode() is mode)  # It stays on beneath a mode of the user's.
+        if paused[-1]:
+            mode.__exit__(None, None, None)
+
+    def after(*_: Any) -> None:
+        if paused and paused.pop():
+            mode.__enter__()
+
+    with mode, _around_calls(quiet, before, after):
+        yield mode
 
 # %% ../../nbs/loop/own_loss.ipynb #a8432d4a
 def _by_sample(rows: Loss, size: int) -> Loss:
@@ -122,15 +196,16 @@ class OwnLoss:
     ) -> None:
         self.step_fn, self.plain_fn, self.model, self.device = step_fn, plain_fn, model, device
         self._in_order: bool | None = None  # whether flattened rows come sample by sample
+        self._quiet: list[nn.Module] | None = None
         self._warned = False
 
     def check(self, batch: Batch, carry: tuple[Any, ...] = ()) -> None:
-        """Find out on `batch` whether flattened rows can be told apart by sample, unless that is known."""
-        if self._in_order is None and len(batch.indexes) > 1:
-            step = current_step()
+        """Find out on `batch` where to listen, and whether flattened rows can be told apart by sample."""
+        if self._quiet is None or (self._in_order is None and len(batch.indexes) > 1):
+            step, self._quiet = current_step(), self._quiet or []
             with restored_generators(self.device), evaluating(self.model, undo_all=True), Logged(step, True) as logged:
                 logged.start_batch(batch)
-                with suppress(Exception):  # the step itself will show it, if it is the model's fault
+                with suppress(Exception):  # The step itself will show it, if it is the model's fault.
                     self._in_order = self._agree(batch.data_on(self.device), len(batch.indexes), carry)
                     return
             self._in_order = False
@@ -139,8 +214,12 @@ class OwnLoss:
         def loss_on(part: Any) -> Loss:
             return as_result(self.plain_fn(self.model, cloned(part), *({} for _ in carry))).loss
 
-        with _Unreduced() as heard:
-            call = heard.behind(loss_on(data))
+        hooked = nn.Module() if is_compiled(self.plain_fn) else self.model
+        with _finding_quiet_modules(hooked, mode := _Counting()) as quiet:
+            call = mode.behind(loss_on(data))
+        self._quiet = quiet
+        if size == 1:
+            return None
         if call is None or len(call.rows.values) == size or len(call.rows.values) % size:
             return False
         values = _by_sample(call.rows, size).values.float().cpu()
@@ -154,9 +233,9 @@ class OwnLoss:
         if (logged := listening()) is None or logged.batch is None:
             return self.step_fn(model, data, *carry)
         self.check(logged.batch, carry)
-        with _Unreduced() as heard:
+        with _listening(self._quiet or () if model is self.model else ()) as mode:
             result = as_result(self.step_fn(model, data, *carry))
-        if call := heard.behind(result.loss):
+        if call := mode.behind(result.loss):
             result = self._with_rows(result, call, len(logged.batch.indexes))
         if result.loss and not result.loss.values.ndim and logged.step and not (logged.replaying or self._warned):
             self._warned = True
@@ -167,7 +246,10 @@ class OwnLoss:
         count = len(call.rows.values)
         told = size in (1, count) or (self._in_order and not count % size)
         loss = _by_sample(call.rows, size) if told else _as_a_whole(call.rows)
-        loss.terms, loss.elements = result.loss.terms, call.scalar  # so that one batch has the model's own gradient
+        if call.scalar.requires_grad and not loss.values.requires_grad:  # The values take on the scalar's gradient.
+            zero = (call.scalar - call.scalar.detach()).nan_to_num()
+            loss = replace(loss, values=loss.values + zero / (loss.values.numel() if loss.summed else 1))
+        loss.terms, loss.elements = result.loss.terms, call.scalar  # One batch then has the model's own gradient.
         if result.output is None and len(call.output) == size == count:
             return Result(loss, call.output, call.target)
         return replace(result, loss=loss)

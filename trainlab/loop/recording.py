@@ -15,19 +15,25 @@ from typing import Any
 from ..data.batches import Batch
 from ..data.structure import tensors_in
 from ..errors import TrainlabWarning
+from .evaluation import Evaluator
 from .plugins import Plugin, TrainState
+from .row_order import REORDERED
 from .scores import Scores
-from .step import Step
+from .step import Phase, Step
 from .triggers import Every, Interval, steps
 from ..store.samples import current_names
 from ..store.writer import RunWriter
 
 # %% ../../nbs/loop/recording.ipynb #5ebaccaf
 class SampleRecorder(Plugin):
-    """Writes each sample's loss to the history. In the sets called `streams` a sample is known by its name alone."""
+    """Writes each sample's loss to the history. In the sets called `streams` a sample is known by its name alone.
 
-    def __init__(self, streams: Collection[str] = ()) -> None:
-        self.streams = streams
+    An `evaluator` of the training step is given if that step might change the order of its rows.
+    """
+
+    def __init__(self, streams: Collection[str] = (), evaluator: Evaluator | None = None) -> None:
+        self.streams, self.evaluator = streams, evaluator
+        self.next_order_test, self.reordered = 0, False
         self._names: dict[str, array[int]] = {}  # by set: a hash of each index's stored name, or 0 if it has none
         self._warned: set[str] = set()
 
@@ -38,10 +44,22 @@ class SampleRecorder(Plugin):
 
     def on_step(self, training: TrainState, step: Step) -> None:
         phase = step.phases[-1]
+        if self.evaluator and phase.samples and not self.reordered and step.number >= self.next_order_test:
+            self._test_order(training, self.evaluator, phase)
+        if self.reordered:
+            return self._warn(training, "train", REORDERED)
         for batch, values in phase.samples:
             self._add(training, "train", batch, values, phase.votes.get(batch.place))
         if len(phase.samples) < len(step.batches) and (cause := _why_unrecorded(step)):
             self._warn(training, "train", cause)
+
+    def _test_order(self, training: TrainState, evaluator: Evaluator, phase: Phase) -> None:
+        """Test the order at the first step, and again now and then when a sample is about to stand out by its loss."""
+        stands_out = max(max(values) for _, values in phase.samples) > 5 * abs(phase.loss)
+        if phase.batches and len(phase.batches[0].indexes) > 1 and (stands_out or not self.next_order_test):
+            self.next_order_test = 4 * training.step if stands_out else 1
+            with training.inventory.preserved():
+                self.reordered = evaluator.reorders(training.model, phase.batches[0])
 
     def on_validation(self, training: TrainState, scores: Scores) -> None:
         for role, batch, values in scores.losses:

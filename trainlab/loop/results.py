@@ -19,7 +19,7 @@ from ..data.inputs import Keys, padding_arguments, parameters_of
 from ..data.padding import has_padding, lengths_of, real_elements, times_asked
 from ..data.structure import PADDING, leaves_of
 from ..errors import TrainlabError
-from .losses import as_loss, is_ctc, masked_means, per_sample, shapes_differ
+from .losses import as_loss, is_ctc, is_stock, masked_means, per_sample, shapes_differ
 
 # %% ../../nbs/loop/results.ipynb #4dc4507b
 @dataclass
@@ -120,6 +120,7 @@ class Supervised:
         )
         known = keys.parameters if loss_fn is None else {}
         self._loss_parameters = parameters_of(getattr(loss_fn, "loss_fn", loss_fn))
+        self.has_stock_loss = is_stock(getattr(loss_fn, "loss_fn", loss_fn))
         self._is_ctc = is_ctc(getattr(loss_fn, "loss_fn", loss_fn))
         self._target_as = next((name for name in (keys.target, "labels") if name in known), None)
         self._checked, self.computes_own_loss = False, loss_fn is None

@@ -106,6 +106,11 @@ def _around_set(step_fn: Any, collate_fn: Any, model: nn.Module, prefix: str) ->
         yield
 
 
+def _may_reorder(step_fn: Any) -> bool:
+    """A stock loss compares each row with the target's, and no code of the user's can move those."""
+    return not (isinstance(step_fn, Supervised) and step_fn.has_stock_loss)
+
+
 def _batches_several(dataset: Any, batch_size: int) -> bool:
     return (dataset.batch_size or 1 if isinstance(dataset, DataLoader) else batch_size) > 1
 
@@ -206,7 +211,8 @@ class Components:
         self.ema = None if config.ema is None else EMA(config.model, config.ema)
         self.schedules = _schedules(config, self.validators, self.monitor)
         self.scaler = LossScale() if config.precision == "fp16" else None
-        samples = SampleRecorder([role for role, source in sources.items() if isinstance(source, Stream)])
+        streams = [role for role, source in sources.items() if isinstance(source, Stream)]
+        samples = SampleRecorder(streams, self._training_evaluator())
         compiled = bool(config.compile) or is_compiled(config.train_step)
         self.layers = LayerRecorder(config.layers_every, compiled)
         self.previews = self._previews()
@@ -226,6 +232,15 @@ class Components:
         _by_name(self.plugins)
         valid = {prefix: one.dataset for prefix, one in eval_sets(config.valid, "valid").items()}
         self.tracking = Tracking(as_trackers(config.trackers), {"train": config.train} | valid)
+
+    def _training_evaluator(self) -> Evaluator | None:
+        """What runs the training step on a batch, if that step might change the order of its rows."""
+        config = self.config
+        if self.source is None or not _may_reorder(self._plain_step_fn):
+            return None
+        windows = config.windows and (lambda window: [window])  # Its batches have been cut already.
+        roots = [config.loss_fn, config.train_step]
+        return Evaluator("train", self.source, self.step_fn, (), windows, self.device, roots=roots)
 
     def _guard(self) -> GuardPlugin | None:
         config = self.config
@@ -329,6 +344,7 @@ class Components:
             mixed_step = self._mixed(step, source if role in ("valid", "test") else None)
             evaluator = Evaluator(prefix, source, mixed_step, scorers, config.windows, self.device)
             evaluator.around = functools.partial(_around_set, step, source.collate_fn)
+            evaluator.may_reorder = _may_reorder(step)
             rule = self._class_rule(one.dataset)
             evaluator.class_rule = rule if rule.share < 1 and role in ("valid", "test") else None
             found.append(
