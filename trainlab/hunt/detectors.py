@@ -43,6 +43,10 @@ class SpikeDetector:
         """The value above which the next one is a spike."""
         return math.inf if self.noise == math.inf else self.above(self.level)
 
+    def is_spike(self, value: float) -> bool:
+        """Whether a value is above the limit. Most are ruled out without computing it."""
+        return not (self.positive and value <= self.factor * self.level) and value > self.limit
+
     def add(self, value: float) -> None:
         """Take the next value."""
         if self.count:

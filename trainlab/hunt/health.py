@@ -68,11 +68,11 @@ class RunningStats:
             return Sign("collapsed output", f"the output has collapsed, and {what}", flat)
         if gross := self._gross(phase):
             return gross
-        if phase.loss > (limit := self.loss.limit):
-            return Sign(
-                "loss spike", f"the loss jumped from {self.loss.level:.3g} to {phase.loss:.3g}", Symptom("loss", limit)
-            )
-        if phase.grad_norm > (limit := max(self.gradient.limit, self.gradient.first)):
+        if self.loss.is_spike(phase.loss):
+            what = f"the loss jumped from {self.loss.level:.3g} to {phase.loss:.3g}"
+            return Sign("loss spike", what, Symptom("loss", self.loss.limit))
+        if self.gradient.is_spike(phase.grad_norm) and not phase.grad_norm <= self.gradient.first:
+            limit = max(self.gradient.limit, self.gradient.first)
             what = f"the gradient's norm jumped from {self.gradient.level:.3g} to {phase.grad_norm:.3g}"
             return Sign("gradient spike", what, Symptom("grad_norm", limit))
         if phase.statistics > (limit := 1000 * self.statistics) > 0:
@@ -147,9 +147,12 @@ class Health(Plugin):
     def on_step(self, training: TrainState, step: Step) -> None:
         for phase in step.phases:
             self.of(phase).add(phase)
-        if self.early and self._ailing:
+        is_ailing = False
+        for vitals in self.vitals.values():
+            is_ailing |= vitals.ailing
+        if self.early and is_ailing:
             self.early = self._proved_early(training)
-        if self.on_probation and self._ailing:
+        if self.on_probation and is_ailing:
             self.on_probation = None
         elif self.on_probation and training.step - self.on_probation.step >= self.PROBATION:
             self.healthy, self.on_probation, self.early = self.on_probation, None, []
@@ -157,16 +160,12 @@ class Health(Plugin):
         if not self.on_probation and self._interval.is_due(training.step, training.ended_epoch):
             self.on_probation = Checkpoint(training.branch, training.step)
             training.save()
-        if training.step in self.EARLY and not (self.healthy.step or self.on_probation or self._ailing):
+        if training.step in self.EARLY and not (self.healthy.step or self.on_probation or is_ailing):
             self.early = [*self.early[-1:], Checkpoint(training.branch, training.step)]
             training.save()
 
     def _proved_early(self, training: TrainState) -> list[Checkpoint]:
         return [at for at in self.early if at.step <= training.step - self.PROBATION]
-
-    @property
-    def _ailing(self) -> bool:
-        return any(vitals.ailing for vitals in self.vitals.values())
 
     def rolled_back(
         self, training: TrainState, at: Checkpoint, healthy: Checkpoint, kept: Collection[Checkpoint]

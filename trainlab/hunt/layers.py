@@ -7,6 +7,7 @@ __all__ = ['LayerRecorder']
 
 # %% ../../nbs/hunt/layers.ipynb #b18dfdfc
 from collections.abc import Mapping
+from operator import attrgetter
 from typing import Any
 
 from .probe import Probe
@@ -16,6 +17,9 @@ from ..loop.triggers import Every, as_triggers
 from ..store.layers import slots
 
 # %% ../../nbs/hunt/layers.ipynb #41979a9b
+_GRAD_NORM = attrgetter("grad_norm")
+
+
 class LayerRecorder(Plugin):
     """Chooses the steps at which the layers are measured, and writes the result. A `compiled` model is not hooked."""
 
@@ -26,6 +30,7 @@ class LayerRecorder(Plugin):
         self.intervals, self.compiled = [int(trigger.count) for trigger in as_triggers(every)], compiled
         self.failed = False
         self._probe: Probe | None = None
+        self._is_regular_step = False
         self.count = 0  # of the samples so far
         self.usual = 0.0  # the peak between the last two regular samples, or a later surge
         self.peak = 0.0  # of the gradient norm since the last regular sample
@@ -40,12 +45,8 @@ class LayerRecorder(Plugin):
     def probe_for(self, training: TrainState) -> Probe | None:
         """A probe for the next step, if that is to be measured. Trials and other ranks have no writer, and get none."""
         self._probe = None
-        if (
-            (self.surged or self._is_regular(training.step + 1))
-            and self.intervals
-            and training.writer
-            and not self.failed
-        ):
+        self._is_regular_step = self._is_regular(training.step + 1)
+        if (self.surged or self._is_regular_step) and self.intervals and training.writer and not self.failed:
             self._probe = Probe(training.model, training.optimizers, training.loss_module, self.compiled)
         return self._probe
 
@@ -53,12 +54,12 @@ class LayerRecorder(Plugin):
         if self._probe:
             self._record(training, self._probe, step)
             self._probe = None
-        norm = max([phase.grad_norm for phase in step.phases])
+        norm = max(map(_GRAD_NORM, step.phases))
         self.peak = max(self.peak, norm)
         self.surged = norm > self.SURGE * self.usual > 0
         if self.surged:
             self.usual = norm
-        if self._is_regular(step.number):
+        if self._is_regular_step:
             self.usual, self.peak = self.peak, 0.0
 
     def _record(self, training: TrainState, probe: Probe, step: Step) -> None:

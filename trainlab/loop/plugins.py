@@ -260,8 +260,8 @@ class TrainState:
     @property
     def ended_epoch(self) -> int | None:
         """The number of the epoch that the last step ended, if it ended one."""
-        epoch, offset, window = self.cursor
-        return None if offset or window or not epoch else epoch
+        cursor = self.cursor
+        return None if cursor.offset or cursor.window else cursor.epoch or None
 
     @property
     def position(self) -> Position:
@@ -408,7 +408,7 @@ class TrainState:
         if not following.window:
             self.carries = {}
         if self.writer:
-            self.writer.place(loaded.request.epoch, loaded.request.offset, window, loaded.rows)
+            self.writer.place(self.step, loaded.request.epoch, loaded.request.offset, window, loaded.rows)
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the state, on the CPU."""

@@ -79,13 +79,14 @@ class SampleRecorder(Plugin):
             return
         indexes = batch.indexes
         if role not in self.streams:
-            self._note_names(writer, role, batch)
+            if batch.given_names or self._names.get(role, True):
+                self._note_names(writer, role, batch)
         elif batch.given_names and batch.given_names != [str(index) for index in indexes]:
             indexes = list(map(_number_for, batch.names))
             writer.names(role, zip(indexes, batch.names, strict=False))
-        writer.samples(role, training.row_epoch, indexes, values)
+        writer.samples(role, training.step, training.row_epoch, indexes, values)
         if votes:
-            writer.votes(role, indexes, votes)
+            writer.votes(role, training.step, indexes, votes)
 
     def _note_names(self, writer: RunWriter, role: str, batch: Batch) -> None:
         """Store the names that are not the ones that their indexes had."""

@@ -220,6 +220,15 @@ def _untrainable() -> TrainlabError:
     )
 
 
+def _zero_grad(optimizer: Optimizer) -> None:
+    """Torch's own `zero_grad` does just this, inside wrappers that cost a tiny model 3% of its step."""
+    if getattr(optimizer.zero_grad, "__func__", None) is not Optimizer.zero_grad:
+        return optimizer.zero_grad()
+    for group in optimizer.param_groups:
+        for weight in group["params"]:
+            weight.grad = None
+
+
 def _own_container(data: Any) -> Any:
     """A step function may pop an entry of its batch, which a replay then still needs."""
     return data if isinstance(data, Tensor | tuple) else copy.copy(data)
@@ -323,7 +332,7 @@ class TrainStep:
         offers: dict[int, Iterator[Any]] = {}  # These are the step function's generators, one for each batch.
         local = batches if dist.size == 1 else [batch for batch in batches if batch.rank == dist.rank]
         for optimizer in self.optimizers.values():  # This comes first, since the forward pass may call backward itself.
-            optimizer.zero_grad()
+            _zero_grad(optimizer)
         is_plain = len(batches) == 1 and scale == 1 and dist.size == 1
         factor = scale * dist.size  # DDP gives the mean over the ranks.
         inner = None if is_plain and len(self.optimizers) == 1 else InnerGradients(self.optimizers)
@@ -407,7 +416,7 @@ class TrainStep:
             phase = Phase(index, name, self._optimizers_called(name))
             if index:  # The earlier phases' losses have reached its parameters too.
                 for optimizer in phase.optimizers:
-                    optimizer.zero_grad()
+                    _zero_grad(optimizer)
             self.reducer.begin()
         elif name != phase.name:
             raise TrainlabError("The batches of one step must yield their optimizers in one order.")

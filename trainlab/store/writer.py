@@ -124,6 +124,7 @@ class Rows:
         self._rows: dict[str, list[tuple[Any, ...]]] = defaultdict(list)
         self._samples: dict[str, list[Pending]] = defaultdict(list)
         self._votes: dict[str, list[PendingVotes]] = defaultdict(list)
+        self._scalars: list[tuple[Position, int, Mapping[str, float]]] = []
         self._places: list[tuple[Any, ...]] = []
 
     @property
@@ -147,8 +148,7 @@ class Rows:
 
     def scalars(self, values: Mapping[str, float], epoch: int) -> None:
         """Add numbers to the history."""
-        branch, step, _, seconds = self.position
-        self._rows["scalars"] += [(branch, step, epoch, seconds, name, value) for name, value in values.items()]
+        self._scalars.append((self._where(), epoch, {**values}))
 
     def add_findings(self, problems: Iterable[Sequence[str]], matrices: Mapping[str, Any]) -> None:
         """Add what an evaluation found beside its numbers: the samples that it left out, and its arrays by name."""
@@ -162,17 +162,17 @@ class Rows:
         for row in counts:
             self.add("counts", *row)
 
-    def samples(self, role: str, epoch: int, indexes: Sequence[int], values: Any) -> None:
+    def samples(self, role: str, step: int, epoch: int, indexes: Sequence[int], values: Any) -> None:
         """Add the losses of a batch's samples."""
-        self._samples[role].append((self.position.step, epoch, indexes, values))
+        self._samples[role].append((step, epoch, indexes, values))
 
-    def votes(self, role: str, indexes: Sequence[int], numbers: Any) -> None:
+    def votes(self, role: str, step: int, indexes: Sequence[int], numbers: Any) -> None:
         """Add a classifier's label, rival and margin for each of a batch's samples."""
-        self._votes[role].append((self.position.step, indexes, numbers))
+        self._votes[role].append((step, indexes, numbers))
 
-    def place(self, epoch: int, offset: int, window: int, rows: Sequence[Sequence[int]] | None) -> None:
-        """Say where in the data this step was, and which rows of its batches it used if not all."""
-        self._places.append((self.position.step, epoch, offset, window, rows))
+    def place(self, step: int, epoch: int, offset: int, window: int, rows: Sequence[Sequence[int]] | None) -> None:
+        """Say where in the data a step was, and which rows of its batches it used if not all."""
+        self._places.append((step, epoch, offset, window, rows))
 
     def names(self, role: str, named: Iterable[tuple[int, str]]) -> None:
         """Say what the samples with some numbers are called, for good."""
@@ -193,6 +193,13 @@ class Rows:
 
     def take(self) -> dict[str, list[tuple[Any, ...]]]:
         """The rows so far, by table. They are forgotten here."""
+        if self._scalars:
+            scalars, self._scalars = self._scalars, []
+            self._rows["scalars"] += [
+                (branch, step, epoch, seconds, name, value)
+                for (branch, step, _, seconds), epoch, values in scalars
+                for name, value in values.items()
+            ]
         if self._places:
             places, self._places = self._places, []
             self._rows["places"].append((self.position.branch, places[-1][0], *packed_places(places)))
