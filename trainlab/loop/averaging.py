@@ -6,16 +6,20 @@
 __all__ = ['EMA']
 
 # %% ../../nbs/loop/averaging.ipynb #d8b8623d
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
+from ..errors import TrainlabError
+from .held_weights import differing
 from .plugins import Plugin, TrainState
 from .step import Step
+from ..store.tensors import checksum, is_wrapper
 from ..torch_internals import uncompiled
 
 # %% ../../nbs/loop/averaging.ipynb #d6e9ad38
@@ -26,28 +30,59 @@ class EMA(Plugin):
 
     def __init__(self, model: nn.Module, decay: float) -> None:
         self.model, self.decay = uncompiled(model), decay
-        self.reset()
+        self._forget()
 
-    def reset(self) -> None:
-        """Forget the average. It starts again from the next step's weights."""
+    def _forget(self) -> None:
         self.updates = 0
         self._weights: list[torch.Tensor] = []
         self._averages: list[torch.Tensor] = []
+        self._frozen: list[torch.Tensor] = []
+        self._first_checksums: dict[int, int] = {}
 
-    def _begin(self) -> None:
-        self._weights = [
-            weight for weight in self.model.parameters() if weight.is_floating_point() or weight.is_complex()
-        ]
-        wide = [torch.promote_types(weight.dtype, torch.float32) for weight in self._weights]
-        self._averages = [weight.detach().to(kind, copy=True) for weight, kind in zip(self._weights, wide, strict=True)]
+    def reset(self) -> None:
+        """Forget the average. It starts again from the next step's weights."""
+        self._forget()
+        frozen = [weight for weight in self._parameters() if not (weight.requires_grad or is_lazy(weight))]
+        self._first_checksums = {id(weight): checksum(weight) for weight in frozen}
+
+    def _parameters(self) -> list[torch.Tensor]:
+        return [weight for weight in self.model.parameters() if weight.is_floating_point() or weight.is_complex()]
+
+    def _follow(self, candidates: list[torch.Tensor], moving: Collection[int] = ()) -> None:
+        """Begin to average those candidates that take gradients, or whose ids are `moving`. The others are frozen."""
+        frozen = []
+        for weight in candidates:
+            if not (weight.requires_grad or id(weight) in moving):
+                frozen.append(weight)
+                continue
+            if is_wrapper(weight):
+                raise TrainlabError(f"ema cannot average a {type(weight).__name__} that is trained. Leave ema out.")
+            self._weights.append(weight)
+            self._averages.append(weight.detach().to(torch.promote_types(weight.dtype, torch.float32), copy=True))
+        self._frozen = frozen
+
+    def on_start(self, training: TrainState) -> None:
+        if not self.updates:
+            self.reset()
+
+    def before_update(self) -> None:
+        """Take up the weights that have been unfrozen, before an optimizer first moves them."""
+        if any(weight.requires_grad for weight in self._frozen):
+            self._follow(self._frozen)
 
     @torch.no_grad()
     def on_step(self, training: TrainState, step: Step) -> None:
-        if not self._averages:
-            self._begin()
-        weights = [weight.to(average.dtype) for weight, average in zip(self._weights, self._averages, strict=True)]
-        update = get_ema_multi_avg_fn(min(self.decay, (1 + self.updates) / (10 + self.updates)))
-        update(self._averages, weights, self.updates)
+        if not self.updates:
+            parameters, first = self._parameters(), self._first_checksums
+            moved = {
+                id(weight) for weight in parameters if id(weight) in first and checksum(weight) != first[id(weight)]
+            }
+            self._follow(parameters, moved)
+        self.before_update()
+        if self._weights:
+            weights = [weight.to(average.dtype) for weight, average in zip(self._weights, self._averages, strict=True)]
+            update = get_ema_multi_avg_fn(min(self.decay, (1 + self.updates) / (10 + self.updates)))
+            update(self._averages, weights, self.updates)
         self.updates += 1
 
     @contextmanager
@@ -68,12 +103,18 @@ class EMA(Plugin):
         return {name: averages[id(weight)] for name, weight in named if id(weight) in averages}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"updates": self.updates, "averaged": self._named()}
+        return {"updates": self.updates, "averaged": self._named(), "without_frozen": True}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.reset()
-        if state["averaged"]:
-            self._begin()
-            self.updates = state["updates"]
-            for name, average in self._named().items():
-                average.copy_(state["averaged"].get(name, average))
+        if not state["updates"]:
+            self.reset()
+            return
+        self._forget()
+        saved = state["averaged"]
+        weights = {name: weight for name, weight in self.model.named_parameters() if name in saved}
+        if "without_frozen" not in state:  # Older checkpoints hold averages of the frozen weights too.
+            weights = {name: weights[name] for name in differing(weights, saved)}
+        self._follow(self._parameters(), {*map(id, weights.values())})
+        self.updates = state["updates"]
+        for name, average in self._named().items():
+            average.copy_(saved.get(name, average))

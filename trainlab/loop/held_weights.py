@@ -6,9 +6,7 @@
 __all__ = ['checksums', 'Held', 'note_held', 'held_by', 'switches_change_weights', 'differing', 'load_checkpoint']
 
 # %% ../../nbs/loop/held_weights.ipynb #c5e94d6d
-import zlib
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,21 +19,17 @@ from .attributes import Changes
 from .holders import is_users
 from .inventory import Survey
 from .modes import switches_do_work, with_modes
-from .snapshots import same_bits
 from ..store.checkpoints import Checkpoint, attributes_in, load_into
 from ..store.folder import RunFolder
-from ..torch_internals import uncompiled, version
+from ..store.tensors import address_of, checksum, is_wrapper
+from ..torch_internals import uncompiled
 
 # %% ../../nbs/loop/held_weights.ipynb #75c85dd4
-def _checksum(tensor: Tensor) -> int:
-    with suppress(TypeError, RuntimeError):  # A quantized tensor does not show its bytes.
-        return zlib.crc32(tensor.detach().to_dense().cpu().contiguous().reshape(-1).view(torch.uint8).numpy())  # type: ignore[arg-type]
-    return version(tensor)
-
-
 def checksums(weights: Mapping[str, Any]) -> dict[str, int]:
     """A checksum of each tensor of a `state_dict`."""
-    return {name: _checksum(one) for name, one in weights.items() if isinstance(one, Tensor) and not is_lazy(one)}
+    return {
+        name: checksum(value) for name, value in weights.items() if isinstance(value, Tensor) and not is_lazy(value)
+    }
 
 
 class Held(NamedTuple):
@@ -83,14 +77,14 @@ def switches_change_weights(model: nn.Module, optimizers: Mapping[str, Any]) -> 
 def _same(own: Tensor, saved: Tensor, rounds: bool) -> bool:
     if own.shape != saved.shape:
         return False
-    if own.dtype == saved.dtype and same_bits(own, saved):
+    if address_of(own) == address_of(saved) or checksum(own) == checksum(saved):
         return True
-    if not (own.is_floating_point() and saved.is_floating_point()):
+    if is_wrapper(own) or is_wrapper(saved) or not (own.is_floating_point() and saved.is_floating_point()):
         return False
     coarser = min(own.dtype, saved.dtype, key=lambda kind: kind.itemsize)
-    first, second = own.detach().cpu().to(coarser), saved.to(coarser)
+    first, second = (tensor.detach().to_dense().to("cpu", coarser) for tensor in (own, saved))
     if not rounds:
-        return same_bits(first, second)
+        return torch.allclose(first, second, rtol=0, atol=0, equal_nan=True)
     tolerance = max(2 * torch.finfo(coarser).eps, 1e-6)
     return bool(torch.dist(first.float(), second.float()) <= tolerance * second.float().norm())
 

@@ -23,8 +23,15 @@ import yaml
 
 from ..errors import TrainlabError, format_names
 from ..files import patiently, strict_json, write_atomic, writing
-from .checkpoints import Checkpoint, DamagedCheckpoint, Keep, checkpoints_in, read_checkpoint, weights_in
-from .frozen import frozen_file
+from trainlab.store.checkpoints import (
+    Checkpoint,
+    DamagedCheckpoint,
+    Keep,
+    checkpoints_in,
+    frozen_file,
+    read_checkpoint,
+    weights_in,
+)
 from .history import INCOMPLETE, History, Lineage
 from .links import links_out, other_holder, place_of
 from .pruning import parents_in, read_facts
@@ -353,7 +360,7 @@ class RunFolder:
         """The files of some checkpoints, and before them those of their frozen weights."""
         facts = read_facts(self.path / "checkpoints") if (self.path / "checkpoints" / "frozen").is_dir() else {}
         names = {at: facts[at].frozen for at in checkpoints if at in facts}
-        shared = {frozen_file(self.file(at), name) for at, name in names.items() if name}
+        shared = {frozen_file(self.path / "checkpoints", name) for name in names.values() if name}
         return [*sorted(shared), *map(self.file, checkpoints)]
 
 # %% ../../nbs/store/folder.ipynb #ca256dca

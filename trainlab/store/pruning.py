@@ -11,8 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .checkpoints import Checkpoint, Keep, checkpoints_in
-from .frozen import frozen_name
+from .checkpoints import Checkpoint, Keep, checkpoints_in, frozen_name
 from .history import INCOMPLETE, Lineage, Parents, Position
 
 # %% ../../nbs/store/pruning.ipynb #107a5dbe

@@ -16,6 +16,7 @@ import torch
 from ..errors import TrainlabError
 from .secret_names import suspicion_of
 from .secrets import TAG, fields_of, scrubbed_data
+from .tensors import address_of, host_copy, is_wrapper, require_storable
 
 # %% ../../nbs/store/state.ipynb #de03ce95
 SIDE = "trainlab_side"  # the attribute in which a copy says whether its original lay on the "device" or the "host"
@@ -29,12 +30,11 @@ def to_checkpoint(state: Any, where: str = "state", _copies: dict[Any, torch.Ten
     if type(state) in _PLAIN:
         return state
     if isinstance(state, torch.Tensor):
-        if state.layout != torch.strided:
-            return state.detach().to("cpu", copy=True)
-        same = (state.device, state.data_ptr(), state.dtype, state.shape, state.stride())
-        if same not in copies:
-            copies[same] = _with_side(state.detach().to("cpu", copy=True), state)
-        return copies[same]
+        address = address_of(state)
+        if address not in copies:
+            require_storable(state, where)
+            copies[address] = _with_side(host_copy(state), state)
+        return copies[address]
     if isinstance(state, np.ndarray | np.generic) and state.dtype.kind in "biufcU":
         return {TAG: "numpy", "type": state.dtype.str, "shape": state.shape, "bytes": bytearray(state.tobytes())}
     if isinstance(state, deque):
@@ -68,7 +68,7 @@ def _as_key(key: Any, where: str, copies: dict[Any, torch.Tensor] | None = None)
 def from_checkpoint(state: Any) -> Any:
     """What `to_checkpoint` was given. Tensors are copied again, because `load_state_dict` may keep them."""
     if isinstance(state, torch.Tensor):
-        return _with_side(state.clone(), state)
+        return _with_side(host_copy(state) if is_wrapper(state) else state.clone(), state)
     if isinstance(state, dict) and state.get(TAG) == "numpy":
         return np.frombuffer(state["bytes"], state["type"]).reshape(state["shape"]).copy()[()]
     if isinstance(state, dict) and state.get(TAG) == "deque":

@@ -19,6 +19,7 @@ from ..errors import TrainlabError, format_names
 from ..loop.held_weights import differing, held_by
 from ..store.checkpoints import Checkpoint, read_checkpoint
 from ..store.folder import RunFolder
+from ..store.tensors import address_of, parts_of
 from ..torch_internals import uncompiled
 from .build import Components
 from .resume_check import trained_weights
@@ -43,9 +44,11 @@ def sums_of(weights: Mapping[str, Tensor]) -> Sums:
     """For each tensor, the sum of its magnitudes and the sum of its values."""
     sums = {}
     for name, weight in weights.items():
-        with suppress(TypeError, RuntimeError):  # A quantized tensor has no such operations.
-            parts = weight.detach().cpu().reshape(-1).split(2**17)  # which fit in the processor's cache
-            blocks = (part.real.double().nan_to_num(0, 0, 0) for part in parts)
+        with suppress(
+            TypeError, RuntimeError
+        ):  # Sparse tensors and torch's own quantized ones have no such operations.
+            pieces = [piece for part in parts_of(weight) for piece in part.reshape(-1).split(2**17)]
+            blocks = (piece.cpu().real.double().nan_to_num(0, 0, 0) for piece in pieces)  # Each fits in the cache.
             sums[name] = sum(torch.stack([block.abs().sum(), block.sum()]) for block in blocks).tolist()  # type: ignore[union-attr]
     return sums
 
@@ -80,8 +83,10 @@ def comes_from_run(components: Components, folder: RunFolder, names: list[str]) 
 
 # %% ../../nbs/trainer/built_weights.ipynb #b5fcaaa4
 def _is_unrelated(own: Tensor, saved: Tensor) -> bool:
-    pair = torch.stack([one.detach().cpu().float().reshape(-1) for one in (own, saved)])
-    return own.numel() < 16 or not torch.corrcoef(pair)[0, 1] > 0.9
+    first, second = (parts_of(weight)[0].cpu().float().reshape(-1) for weight in (own, saved))
+    return (
+        own.numel() < 16 or first.shape != second.shape or not torch.corrcoef(torch.stack([first, second]))[0, 1] > 0.9
+    )
 
 
 def other_base(
@@ -89,8 +94,8 @@ def other_base(
 ) -> list[str]:
     """Those of some weights that are unlike the run's `first` which belong to another base."""
     own, theirs = weights_of(components), joined(saved["model"], saved.get("loss") or {})
-    trained = {weight.data_ptr() for _, weight in trained_weights(components)}
-    others = {name: own[name] for name in names if own[name].data_ptr() not in trained}
+    trained = {address_of(weight) for _, weight in trained_weights(components)}
+    others = {name: own[name] for name in names if address_of(own[name]) not in trained}
     changed = differing(others, theirs, rounds)
     moved = unlike(sums_of({name: theirs[name] for name in changed}), first)
     base = [name for name in changed if name not in moved]

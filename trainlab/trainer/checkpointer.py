@@ -30,6 +30,7 @@ from ..loop.triggers import Interval
 from ..store import inbox, queries
 from ..store.checkpoints import Checkpoint, DamagedCheckpoint, checkpoints_in, read_checkpoint
 from ..store.folder import FORMAT, RunFolder, unused_folder
+from ..store.frozen import FrozenStore
 from ..store.provenance import environment
 from ..store.recovery import recover_history
 from ..store.secrets import aligned, redacted
@@ -71,12 +72,12 @@ def choose_folder(run_dir: Any, resume: bool, name: str | None = None) -> RunFol
     return folder if resume or not folder.exists() else RunFolder(unused_folder(folder.path))
 
 
-def latest_state(folder: RunFolder) -> tuple[dict[str, Any] | None, list[Path]]:
-    """What the latest sound checkpoint holds, and the damaged files after it."""
+def latest_state(folder: RunFolder, model: torch.nn.Module | None = None) -> tuple[dict[str, Any] | None, list[Path]]:
+    """What the latest sound checkpoint holds, and the damaged files after it. It may share tensors with `model`."""
     damaged: dict[Path, DamagedCheckpoint] = {}
     for at in reversed(checkpoints_in(folder.path / "checkpoints")):
         try:
-            state = read_checkpoint(folder.file(at))
+            state = read_checkpoint(folder.file(at), model)
             if not (isinstance(state, dict) and (state.get("branch"), state.get("step")) == at and "declared" in state):
                 raise DamagedCheckpoint(f"{folder.file(at)} is damaged: it does not hold step {at.step} of a run.")
         except DamagedCheckpoint as error:
@@ -186,6 +187,7 @@ class Checkpointer:
         self._unused_seed: int | None = None
         self._draws: int | None = None
         self._folder: RunFolder | None = None
+        self._frozen: FrozenStore | None = None
         self._unclaimed: tuple[Checkpoint, dict[str, Any]] | None = None  # the state of plugins that are absent today
 
     def open(
@@ -262,7 +264,8 @@ class Checkpointer:
         if folder.exists() and (recovered := recover_history(folder)):
             warnings.warn(recovered, TrainlabWarning, stacklevel=1)
             state.note(recovered)
-        saved, damaged = latest_state(folder) if folder.has_trained() else (None, [])
+        saved, damaged = latest_state(folder, uncompiled(state.model)) if folder.has_trained() else (None, [])
+        self._frozen = FrozenStore(folder.path / "checkpoints", saved.get("frozen") if saved else None)
         if saved:
             saved.setdefault(
                 "parents", {at: own for at, own in folder.history.parents().items() if at <= saved["branch"]}
@@ -386,14 +389,16 @@ class Checkpointer:
         """Say that the weights may have changed since the last checkpoint, although no step was taken."""
         self._saved = None
 
-    def _checkpoint(self) -> dict[str, Any]:
+    def _checkpoint(self, frozen: FrozenStore | None = None) -> dict[str, Any]:
         if self.declared and self.state.step:
             self.declared = self._volatile.left_out_of(self.declared)
         needs: dict[str, Any] = {
             "pinned": [[*at] for at in self._pinned],
             "restarts": [*self.components.monitor.restarts],
         }
-        state: dict[str, Any] = self.state.state_dict() | {"trainlab_format": FORMAT, "declared": self.declared} | needs
+        state: dict[str, Any] = (
+            self.state.state_dict(frozen) | {"trainlab_format": FORMAT, "declared": self.declared} | needs
+        )
         if self._unclaimed and self._unclaimed[0] == self.state.position[:2]:  # This replaces the file that had it.
             state["plugins"] |= self._unclaimed[1]
             state |= {"averaged": self._unclaimed[1]["EMA"]["averaged"]} if "EMA" in self._unclaimed[1] else {}
@@ -413,7 +418,8 @@ class Checkpointer:
             if state.writer:
                 pinned = [*self._pinned, *(Checkpoint(*at) for at in self.declared.get("kept", ()))]
                 pinned += stage_checkpoints(self.declared).values()
-                state.writer.checkpoint(self._checkpoint, keep if prune else replace(keep, last=None), pinned)
+                keep = keep if prune else replace(keep, last=None)
+                state.writer.checkpoint(lambda: self._checkpoint(self._frozen), keep, pinned)
             self.edits.saved()
         self._saved, state.save_wanted = self._mark(), False
         state.timer.lap("checkpoints")
@@ -487,7 +493,7 @@ class Checkpointer:
                 return healthy
             checkpoint = "latest"
         at = checkpoint if isinstance(checkpoint, Checkpoint) else writer.folder.checkpoint(checkpoint)
-        return at, read_checkpoint(writer.folder.file(at))
+        return at, read_checkpoint(writer.folder.file(at), uncompiled(self.state.model))
 
     def status_to_record(self) -> Status:
         """The state's status, unless a finished run was only opened for a command and has not moved."""

@@ -16,6 +16,8 @@ import torch
 from torch import nn
 
 from ..errors import TrainlabError, format_names, require
+from ..store.checkpoints import is_packed_text
+from ..store.tensors import checksum
 
 # %% ../../nbs/trainer/matching.ipynb #71980eae
 _INSERTED = ("_orig_mod", "base_layer")  # torch.compile and peft put these anywhere in a name.
@@ -82,7 +84,7 @@ class WeightMatch:
         self, own: Mapping[str, Any], given: Mapping[str, Any], pairs: dict[str, str], layers: dict[str, str]
     ) -> None:
         self.own, self.given, self.pairs, self.layers = own, given, pairs, layers
-        self.clashes = [name for name in pairs if len({*self.shapes(name)}) > 1]
+        self.clashes = [name for name in pairs if len({*self.shapes(name)}) > 1 and not is_packed_text(name)]
         self.clashing_layers = {layers[name] for name in self.clashes}
         self.other_inputs = {layers[name] for name in self.clashes if len({one[1:] for one in self.shapes(name)}) > 1}
         self.taken = {name: given[pairs[name]] for name in pairs if layers[name] not in self.clashing_layers}
@@ -137,7 +139,7 @@ class WeightMatch:
         mine, theirs = (
             {id(one.own[name]): new for name, new in one.taken.items() if torch.is_tensor(new)} for one in (self, other)
         )
-        return mine.keys() == theirs.keys() and all(torch.equal(mine[key], theirs[key]) for key in mine)
+        return mine.keys() == theirs.keys() and all(checksum(mine[key]) == checksum(theirs[key]) for key in mine)
 
 
 _PROMPTS = ("prompt_encoder.default.", "prompt_embeddings")
@@ -252,7 +254,7 @@ def match_weights(model: nn.Module, given: Mapping[str, Any], origin: str) -> We
             "If you mean to take only some layers, give init_from a state_dict or a file with just those."
         )
     for prefixes, match in matches.items():
-        if ranks[prefixes][:2] == ranks[first][:2] and not match.agrees_with(best):
+        if match is not best and ranks[prefixes][:2] == ranks[first][:2] and not match.agrees_with(best):
             ways = [f"{source or 'all'} to {target or 'the model'}" for source, target in (first, prefixes)]
             raise TrainlabError(
                 f"init_from: {origin} fits in more than one way, as {' and as '.join(ways)}. "

@@ -7,11 +7,13 @@ __all__ = ['Edit', 'touched_weights', 'with_edits', 'WeightEdits', 'stage_checkp
 
 # %% ../../nbs/trainer/own_weights.ipynb #c7e3415f
 import os
+import zlib
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from ..config import TrainerConfig
@@ -21,6 +23,7 @@ from ..loop.plugins import TrainState
 from ..store.checkpoints import Checkpoint
 from ..store.folder import RunFolder
 from ..store.state import to_checkpoint
+from ..store.tensors import parts_of
 from ..torch_internals import uncompiled
 from .build import Components
 from .built_weights import comes_from_run, other_base, sums_of, unlike, weights_of
@@ -216,6 +219,13 @@ def with_own_weights(
     return saved, Edit(base, True), []
 
 # %% ../../nbs/trainer/own_weights.ipynb #5d4e3b19
+def _crc(tensor: Tensor) -> int:
+    """The kind of checksum that run folders hold for `init_from`."""
+    with suppress(TypeError, RuntimeError):  # torch's own quantized tensors do not show their bytes.
+        return zlib.crc32(parts_of(tensor)[0].to_dense().cpu().contiguous().view(-1).view(torch.uint8).numpy())  # type: ignore[arg-type]
+    return 0
+
+
 def origin_marks(config: TrainerConfig) -> list[Any] | None:
     """What identifies the weights of `init_from`. None if they cannot be read, or are the run's own."""
     given = config.init_from
@@ -230,5 +240,5 @@ def origin_marks(config: TrainerConfig) -> list[Any] | None:
                 return [RunFolder(path).about()["id"]]
             given = weights_at(path)
         tensors = sorted((one for one in given.items() if isinstance(one[1], Tensor)), key=lambda one: -one[1].numel())
-        return [*checksums(dict(tensors[:16])).values()]
+        return [_crc(tensor) for _, tensor in tensors[:16]]
     return None

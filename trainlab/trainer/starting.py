@@ -29,6 +29,7 @@ from ..loop.scores import Scores
 from ..loop.triggers import as_triggers
 from ..store.checkpoints import load_into, read_checkpoint, weights_in
 from ..store.folder import RunFolder
+from ..store.tensors import address_of
 from ..torch_internals import uncompiled
 from .build import Components
 from .matching import match_weights
@@ -58,16 +59,10 @@ def load_what_fits(model: nn.Module, given: Any) -> None:
     if not all(isinstance(name, str) for name in weights):
         raise TrainlabError(f"init_from: the keys of {origin} must be the names of weights.")
     own, taken = uncompiled(model).state_dict(), match_weights(uncompiled(model), weights, origin).taken
-    filled = {
-        own[name].data_ptr(): value for name, value in taken.items() if torch.is_tensor(own[name]) and own[name].numel()
-    }
-    for name, weight in own.items():  # A tied weight may have been saved under only one of its names.
-        if (
-            torch.is_tensor(weight)
-            and name not in taken
-            and getattr(filled.get(weight.data_ptr()), "shape", None) == weight.shape
-        ):
-            taken[name] = filled[weight.data_ptr()]
+    addresses = {name: address_of(weight) for name, weight in own.items() if torch.is_tensor(weight)}
+    filled = {addresses[name]: value for name, value in taken.items() if name in addresses}
+    # A tied weight may have been saved under only one of its names.
+    taken |= {name: filled[address] for name, address in addresses.items() if address in filled and name not in taken}
     load_into(model, own | taken, origin)
     if missing := [name for name in own if name not in taken]:
         counts = [sum(own[name].numel() for name in names if torch.is_tensor(own[name])) for names in (taken, own)]
