@@ -27,6 +27,7 @@ from .placement import set_aside, taken_back
 from .snapshots import CONTAINERS, Snapshot, WeightWatch, self_updating, worth_copying
 from .unsaved import Unsaved
 from ..store.state import from_checkpoint, to_checkpoint
+from ..store.weights import load_weights
 from ..store.withholding import Awaited, with_live_secrets
 from ..torch_internals import buffer_table, is_persistent, parameter_table, uncompiled
 
@@ -174,7 +175,7 @@ def _load_weights(module: nn.Module, weights: Mapping[str, Any], strict: bool = 
     live = module.state_dict()
     if strict and (odd := live.keys() ^ weights.keys()):
         raise TrainlabError(f"Training changed the model's parts, and it now differs in {format_names(sorted(odd))}.")
-    module.load_state_dict(from_checkpoint(with_live_secrets(weights, live)), strict=strict)
+    load_weights(module, weights, strict)
 
 
 _THOROUGH_STEPS = frozenset([1, 2, *(8**power for power in range(1, 12))])

@@ -30,6 +30,7 @@ from .placement import note_on_host, placed
 from .scores import Scores
 from .step import Step
 from .timing import Timer
+from ..store.frozen import FrozenStore
 from ..store.history import Position
 from ..store.pruning import Facts
 from ..store.sample_scores import Remark, write_remarks
@@ -410,8 +411,12 @@ class TrainState:
         if self.writer:
             self.writer.place(loaded.request.epoch, loaded.request.offset, window, loaded.rows)
 
-    def state_dict(self) -> dict[str, Any]:
-        """A copy of the state, on the CPU."""
+    def state_dict(self, frozen: FrozenStore | None = None) -> dict[str, Any]:
+        """A copy of the state, on the CPU.
+
+        Args:
+            frozen: Where a checkpoint's frozen weights go instead of being copied. The Trainer passes this.
+        """
         self.inventory.open()
         own = {name: getattr(self, name) for name in (*_SAVED, *_SAVED_SINCE_FORMAT_2)} | {
             "cursor": self.cursor._asdict(),
@@ -419,14 +424,20 @@ class TrainState:
             "data": self.source.state_dict() if self.source else {},
             "plugins": {name: plugin.state_dict() for name, plugin in self.plugins.items()},
         }
-        state = to_checkpoint(own | self.inventory.state_dict(), "checkpoint")
+        own |= self.inventory.state_dict()
+        if frozen:
+            frozen.take_from(own, {"model": self.inventory.model, "loss": self.loss_module})
+        state = to_checkpoint(own, "checkpoint")
         if self.device.type != "cpu":
             note_on_host([state["plugins"], state["carries"], state["attributes"], state["datasets"]])
         if "averaged" in state["plugins"].get("EMA", {}):  # where a reader of weights looks for them
             state["averaged"] = state["plugins"]["EMA"]["averaged"]
         elif self.inventory.modes.optimizers:
             with self.averaged():
-                state["averaged"] = to_checkpoint(dict(self.inventory.model.named_parameters(remove_duplicate=False)))
+                named = self.inventory.model.named_parameters(remove_duplicate=False)
+                stepped = {id(weight) for optimizer in self.optimizers.values() for weight in optimizer.state}
+                trained = {name: weight for name, weight in named if weight.requires_grad or id(weight) in stepped}
+                state["averaged"] = to_checkpoint(trained)
         return state
 
     def load_progress(self, state: Mapping[str, Any]) -> None:

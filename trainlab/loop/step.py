@@ -249,6 +249,7 @@ class TrainStep:
     float32_step_fn: Callable[..., Any] | None = None  # if the other computes in half precision
     in_float32: bool = False  # whether that one is used just now
     while_computing: Callable[[], object] | None = None  # work for the host, before it waits for a step's one phase
+    before_update: Callable[[], object] | None = None  # called just before the optimizers of a phase step
 
     def __post_init__(self) -> None:
         self.inventory = self.inventory or Inventory(self.model, self.optimizers, device=self.device)
@@ -306,6 +307,8 @@ class TrainStep:
     def _commit(self, phase: Phase, limit: float | None) -> None:
         self.commits += 1
         self.inventory.before_commit(phase.optimizers)
+        if self.before_update:
+            self.before_update()
         limits = _limits(self.clip_norm, phase, self.optimizers)
         if (
             isinstance(self.clip_norm, Mapping) and len(phase.optimizers) > 1

@@ -32,6 +32,7 @@ from ..loop.schedules import require_rates
 from ..loop.scores import Scores
 from ..loop.step import NotFinite, Step
 from ..store.checkpoints import read_checkpoint, write_checkpoint
+from ..store.frozen import FrozenStore
 from .advice import refuse, training_mistakes
 from .build import Components
 from .engine import Engine
@@ -84,9 +85,11 @@ def try_everything(components: Components, initialised: bool = True, run_dir: An
         run_dir = Path(run_dir or "runs").expanduser().absolute()
         beside = next(folder for folder in (run_dir, *run_dir.parents) if folder.exists())
         with writing(run_dir), tempfile.TemporaryDirectory(dir=beside, prefix=".trainlab-check") as folder:
-            write_checkpoint(path := Path(folder, "check.pt"), components.state().state_dict())
+            path = Path(folder, "check.pt")
+            write_checkpoint(path, components.state().state_dict(FrozenStore(path.parent)))
             read_checkpoint(path)
-            return {**found, **scores, "checkpoint_mb": path.stat().st_size / 1e6}
+            size = sum(file.stat().st_size for file in path.parent.rglob("*.pt"))
+            return {**found, **scores, "checkpoint_mb": size / 1e6}
 
 # %% ../../nbs/trainer/trials.ipynb #43689b7d
 @dataclass
