@@ -66,12 +66,12 @@ def is_built_alike(wrapper: Tensor, other: object) -> bool:
     return first == second
 
 # %% ../../nbs/store/tensors.ipynb #b6be5f3f
-_WORDS = 2**18  # in a block
+_FEWEST_WORDS, _MOST_WORDS = 2**14, 2**18  # in a block
 
 
 @functools.cache
 def _multipliers() -> Tensor:
-    noise = bytearray(hashlib.shake_128(b"trainlab").digest(8 * _WORDS))
+    noise = bytearray(hashlib.shake_128(b"trainlab").digest(8 * _MOST_WORDS))
     return torch.frombuffer(noise, dtype=torch.int64).bitwise_or(1)
 
 
@@ -84,8 +84,9 @@ def _block_sums(part: Tensor) -> list[int]:
     if len(data) % 4 or data.storage_offset() % 4:
         data = torch.cat([data, data.new_zeros(-len(data) % 4)])
     words = data.view(torch.int32)
-    multipliers = _multipliers()[: len(words)].to(words.device, non_blocking=True)
-    return torch.stack([block.long().mul_(multipliers[: len(block)]).sum() for block in words.split(_WORDS)]).tolist()
+    blocks = words.split(min(max(len(words) // 16, _FEWEST_WORDS), _MOST_WORDS))
+    multipliers = _multipliers()[: len(blocks[0])].to(words.device, non_blocking=True)
+    return torch.stack([block.long().mul_(multipliers[: len(block)]).sum() for block in blocks]).tolist()
 
 
 def checksum(tensor: Tensor, name: str = "") -> int:
