@@ -71,7 +71,7 @@ from ..metrics.previews import AudioPreviews
 from ..metrics.scorers import scorers_for
 from ..store.checkpoints import Keep
 from ..store.folder import RunFolder
-from ..store.weights import keep_trainable
+from ..store.weights import settle_quantized
 from ..torch_internals import is_compiled, uncompiled
 from ..trackers.plugin import Tracking
 from ..trackers.registry import as_trackers
@@ -247,7 +247,7 @@ class Components:
     def _move_to_device(self) -> None:
         for module in (self.config.model, self.loss_module, self.config.baseline):
             if isinstance(module, nn.Module):
-                keep_trainable(module.to(self.device))
+                settle_quantized(module.to(self.device))
         if self.device.type != "cpu":
             for optimizer in self.optimizers.values():
                 optimizer.load_state_dict(optimizer.state_dict())  # This moves its state to its parameters' device.
