@@ -1,15 +1,19 @@
 """Whatever training changes survives a resume, a rollback and a fork, and a step that is undone leaves none of it."""
 
 import copy
+import itertools
+import random
 import warnings
 
 import numpy as np
 import pytest
 import torch
+from ranks import on_ranks
 from torch import nn
 from torch.utils.data import TensorDataset
 
 import trainlab as tl
+from trainlab.torch_internals import TorchDispatchMode
 
 
 def samples(spike=0.0):
@@ -72,10 +76,56 @@ def with_annealed_options(run_dir):
     return trainer_for(run_dir, model, loss_fn=loss_fn, hooks={"on_epoch": anneal})
 
 
-def with_a_scheduler_of_a_plugins_own(run_dir):
+def with_a_scheduler_of_a_plugins_own(run_dir, **options):
     optimizer = torch.optim.Adam((model := layers()).parameters(), 0.02)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda epoch: 0.5**epoch)
-    return trainer_for(run_dir, model, optimizer, hooks={"on_epoch": lambda training: scheduler.step()})
+    hooks = {"on_epoch": lambda training: scheduler.step()}
+    return trainer_for(run_dir, model, optimizer, hooks=hooks, **{"state": {"scheduler": scheduler}} | options)
+
+
+def with_step(run_dir, model, step, optimizer=None, **options):
+    options = {"train": samples(), "valid": samples(), "batch_size": 8, "progress": False} | options
+    optimizer = optimizer or torch.optim.Adam(model.parameters(), 0.02)
+    return tl.Trainer(model, None, optimizer, train_step=step, run_dir=run_dir, **options)
+
+
+def with_a_teacher_in_a_comprehension(run_dir, **options):
+    teacher = nn.Sequential(nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)), layers())
+
+    def step(model, batch):
+        return sum([(model(view) - teacher(view).detach()).square() for view in (batch[0], -batch[0])])
+
+    return with_step(run_dir, layers(), step, **options)
+
+
+def with_a_critic_that_the_step_trains(run_dir):
+    optimizer = torch.optim.Adam((critic := nn.Linear(1, 1)).parameters(), 0.05)
+
+    def step(model, batch):
+        output = model(batch[0])
+        if model.training:
+            optimizer.zero_grad()
+            (critic(output.detach()) - batch[1]).square().mean().backward()
+            optimizer.step()
+        return (critic(output) - batch[1]).square()
+
+    return with_step(run_dir, layers(), step)
+
+
+def with_declared_state(run_dir):
+    state = {"calls": 0, "centre": torch.zeros(1), "noise": np.random.default_rng(0), "recent": []}
+    state |= {"old": np.random.RandomState(0), "pythons": random.Random(0), "torchs": torch.Generator()}
+
+    def step(model, batch):
+        output = model(batch[0])
+        if model.training:
+            state["calls"] += 1
+            state["centre"].lerp_(output.detach().mean(0), 0.1)
+            state["recent"].append(sum(state[name].random() for name in ("noise", "old", "pythons")))
+            output = output + torch.rand(1, generator=state["torchs"]) + sum(state["recent"][-3:])
+        return (output - state["centre"] - batch[1]).square() * min(1, (1 + state["calls"]) / 10)
+
+    return with_step(run_dir, layers(), step, state=state)
 
 
 class Follower(nn.Module):
@@ -180,6 +230,9 @@ def with_state_in_an_optimizer_and_a_plugin(run_dir):
 
 
 BUILDS = [
+    with_a_teacher_in_a_comprehension,
+    with_a_critic_that_the_step_trains,
+    with_declared_state,
     with_spectral_norm,
     with_state_in_odd_places,
     with_state_in_an_optimizer_and_a_plugin,
@@ -290,11 +343,11 @@ def test_what_the_user_sets_between_fits_holds(tmp_path):
 
 
 def test_state_that_cannot_be_saved_is_named_once(tmp_path):
-    (model := layers()).noise = torch.Generator()
-    model.register_forward_hook(lambda model, inputs, output: output + torch.rand(1, generator=model.noise))
+    (model := layers()).files = []
+    model.register_forward_hook(lambda model, inputs, output: model.files.append(tmp_path))
     with warnings.catch_warnings(record=True, action="always") as said:
         trainer_for(tmp_path, model).fit(3)
-    assert sum("model.noise changed in training" in str(one.message) for one in said) == 1
+    assert sum("model.files changed in training" in str(one.message) for one in said) == 1
 
 
 def test_a_checkpoint_is_scored_as_it_was_validated(tmp_path):
@@ -333,3 +386,157 @@ def test_validating_with_the_training_step_changes_nothing(tmp_path):
 def test_changes_beyond_a_checkpoint_are_named(tmp_path, change, named):
     with pytest.warns(tl.TrainlabWarning, match=named):
         trainer_for(tmp_path, layers(), hooks=after_first_epoch(change)).fit(2)
+
+
+def hidden_factors():
+    counter, noise, centre = itertools.count(1), np.random.default_rng(0), torch.ones(())
+    return [lambda: next(counter), noise.random, lambda: centre.mul_(0.999).item()]
+
+
+@pytest.mark.parametrize("factor", hidden_factors())
+def test_hidden_state_is_refused_unless_the_check_is_off(tmp_path, factor):
+    def step(model, batch):
+        return (model(batch[0]) - batch[1]).square() * factor()
+
+    with pytest.raises(tl.TrainlabError, match="computed twice.*state="):
+        with_step(tmp_path, layers(), step).fit(1)
+    assert with_step(tmp_path, layers(), step, state=False).fit(1).step == 4
+
+
+def test_a_scheduler_that_nothing_holds_is_refused(tmp_path):
+    with pytest.raises(tl.TrainlabError, match="on_epoch.scheduler changed in training.*state="):
+        with_a_scheduler_of_a_plugins_own(tmp_path, state=None).fit(2)
+
+
+def test_a_module_that_only_runs_later_is_refused(tmp_path):
+    norm = nn.BatchNorm1d(4)
+
+    def step(model, batch):
+        return (model(norm(batch[0]) if tl.current_step() > 2 else batch[0]) - batch[1]).square()
+
+    with pytest.raises(tl.TrainlabError, match="train_step.norm changed in training.*state="):
+        with_step(tmp_path, layers(), step).fit(1)
+
+
+def test_a_checkpoint_with_the_state_of_a_functions_variable(tmp_path):
+    """Earlier releases named such a module by its variable."""
+
+    def trainer(run_dir, name):
+        torch.manual_seed(0)
+        teacher = nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4))
+        step = lambda model, batch: (model(teacher(batch[0])) - batch[1]).square()  # noqa: E731
+        return with_step(run_dir, layers(), step, state={name: teacher} if name else None)
+
+    (whole := trainer(tmp_path / "whole", None)).fit(2)
+    trainer(tmp_path / "parts", "train_step.teacher").fit(1)
+    with pytest.raises(tl.TrainlabError, match="holds the state of train_step.teacher.*state="):
+        trainer(tmp_path / "parts", None).fit(2)
+    (parts := trainer(tmp_path / "parts", "train_step.teacher")).fit(2)
+    assert_same_end(parts, whole)
+
+
+def test_a_new_trainer_scores_with_its_teacher_as_it_was(tmp_path):
+    latest = built(with_a_teacher_in_a_comprehension, tmp_path).fit(2).summary()["latest"]["valid/loss"]
+    assert built(with_a_teacher_in_a_comprehension, tmp_path).validate(checkpoint="latest")["valid/loss"] == latest
+
+
+def test_a_large_teacher_goes_back_to_its_first_weights(tmp_path):
+    teacher = nn.Linear(4, 70_000).requires_grad_(False)
+    first, decay = teacher.weight.clone(), Calls(on_epoch=lambda training: teacher.weight.data.mul_(0.5))
+    step = lambda model, batch: (model(batch[0]) - teacher(batch[0])[:, :1]).square()  # noqa: E731
+    (trainer := with_step(tmp_path, layers(), step, plugins=[decay], keep_last="all")).fit(2)
+    assert torch.equal(teacher.weight, first / 4)
+    trainer.rollback(0)
+    assert torch.equal(teacher.weight, first)
+
+
+class LateCodebook(nn.Linear):
+    """A large buffer that is first written in step `start`, in place or through `.data`."""
+
+    def __init__(self, start, through_data):
+        super().__init__(4, 1)
+        self.start, self.through_data = start, through_data
+        self.register_buffer("book", torch.zeros(2**19))
+
+    def forward(self, inputs):
+        if self.training and tl.current_step() >= self.start:
+            (self.book.data if self.through_data else self.book).add_(1 + 0 * super().forward(inputs).detach().sum())
+        return super().forward(inputs)
+
+
+@pytest.mark.filterwarnings("ignore::trainlab.TrainlabWarning")
+@pytest.mark.parametrize(("start", "through_data"), [(1, True), (3, True), (3, False)])
+def test_a_rejected_step_leaves_no_trace_in_a_large_codebook(tmp_path, start, through_data):
+    (data := samples()).tensors[0][17, 0] = 3e38  # It is in step 3, and is finite until the layer sums it.
+    model = LateCodebook(start, through_data)
+    nn.init.constant_(model.weight, 2)
+    run = trainer_for(tmp_path, model, train=data, shuffle=False).fit(1)
+    assert len(run.incidents()) == 1 and model.book.unique().tolist() == [5 - start]
+
+
+class CountsCopies(TorchDispatchMode):
+    def __init__(self, *tensors):
+        super().__init__()
+        self.addresses, self.copies = {tensor.data_ptr() for tensor in tensors}, 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        if operation.overloadpacket.__name__ in ("clone", "_to_copy", "copy_") and args[0].numel() > 2**18:
+            self.copies += args[0].data_ptr() in self.addresses
+        return operation(*args, **(kwargs or {}))
+
+
+def test_frozen_weights_are_not_copied_by_steps_or_validations(tmp_path):
+    class Overrides(nn.Sequential):
+        def train(self, mode=True):
+            return super().train(mode)
+
+    model = Overrides(nn.Linear(4, 70_000).requires_grad_(False), nn.Linear(70_000, 1))
+    model.register_buffer("quantized", torch.zeros(2**19, dtype=torch.int32))
+    counter, copies = CountsCopies(model[0].weight, model.quantized), []
+    hooks = {"on_epoch_start": lambda training: copies.append(counter.copies)}
+    with counter:
+        trainer_for(tmp_path, model, hooks=hooks, keep_best=0).fit(3)
+    assert copies[0] == copies[-1]
+
+
+def test_hooks_that_a_first_call_installs_are_no_change(tmp_path):
+    class Installs(nn.Linear):
+        def forward(self, inputs):
+            if not getattr(self, "installed", False):
+                self.register_forward_hook(lambda module, inputs, output: 2 * output)
+                self.installed = True
+            return super().forward(inputs)
+
+    with warnings.catch_warnings(action="error", category=tl.TrainlabWarning):
+        trainer_for(tmp_path, model := Installs(4, 1), valid=None).fit(1)
+    assert torch.equal(model(torch.zeros(4)), 2 * model.bias)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("compile_", [torch.jit.script, lambda model: torch.jit.trace(model, torch.randn(8, 4))])
+def test_a_torchscript_model_trains_and_resumes(tmp_path, compile_):
+    def build(run_dir):
+        (data := samples()).tensors[1][5] = torch.nan
+        return trainer_for(run_dir, compile_(layers()), train=data)
+
+    (whole := built(build, tmp_path / "whole")).fit(3)
+    built(build, tmp_path / "parts").fit(1)
+    (parts := built(build, tmp_path / "parts")).fit(3)
+    torch.testing.assert_close(parts.model.state_dict(), whole.model.state_dict())
+
+
+def train_with_a_collective(run_dir, hides_state):
+    torch.manual_seed(0)
+    counter, teacher = itertools.count(1), nn.BatchNorm1d(4)
+
+    def step(model, batch):
+        torch.distributed.all_reduce(mean := batch[0].mean(0))
+        return (model(teacher(batch[0] - mean)) - batch[1]).square() * (next(counter) if hides_state else 1)
+
+    with_step(run_dir, layers(), step, valid=None).fit(1)
+    assert teacher.num_batches_tracked == 4
+
+
+def test_ranks_rehearse_together(tmp_path):
+    assert not any(on_ranks(2, train_with_a_collective, tmp_path / "sound", False))
+    assert all("computed twice" in str(error) for error in on_ranks(2, train_with_a_collective, tmp_path / "no", True))

@@ -15,7 +15,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, MISSING, asdict, dataclass, field, fields
 from enum import Enum
 from numbers import Integral
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -141,6 +141,16 @@ def _loss(name: str, value: Any) -> Any:
     return value
 
 
+def _state(name: str, value: Any) -> Any:
+    if value is not False and not (isinstance(value, dict) and all(isinstance(key, str) for key in value)):
+        raise TrainlabError(
+            f"state must be a dict by name, such as {{'teacher': teacher}}, not {type(value).__name__}."
+        )
+    if taken := {"model", "loss", "train_step", "state"} & {*(value or ())}:
+        raise TrainlabError(f"The name {min(taken)!r} is the Trainer's own. Give that entry of state= another.")
+    return value
+
+
 def _guard(name: str, value: Any) -> Any:
     if not isinstance(value, Guard | bool):
         raise TrainlabError(f"guard must be True, False or options such as tl.Guard(on_spike='skip'), not {value!r}.")
@@ -162,7 +172,7 @@ def _step_triggers(name: str, value: Any) -> Any:
 def _changes(name: str, value: Any) -> Any:
     names = [value] if isinstance(value, str) else value
     for one in names:
-        _one_of("model", "train", "valid", "seed")("name in allow_changes", one)
+        _one_of("model", "train", "valid", "seed", "state")("name in allow_changes", one)
     return names
 
 
@@ -557,7 +567,7 @@ class TrainerConfig:
     )
     allow_changes: Sequence[str] = _run(
         (),
-        'Resume although these differ from the run\'s: any of "model", "train", "valid" and "seed".',
+        'Resume although these differ from the run\'s: any of "model", "train", "valid", "seed" and "state".',
         _UNRECORDED,
         check=_changes,
         recipes=True,
@@ -569,6 +579,14 @@ class TrainerConfig:
         None,
         "The name of the recipe that built this Trainer, so that the run can be rebuilt. Recipes set it themselves.",
         _UNRECORDED,
+    )
+    state: dict[str, Any] | Literal[False] | None = _step(
+        None,
+        "A dict of whatever else training changes, by name: modules, optimizers, schedulers, generators, tensors, "
+        "numbers, lists and objects of your own. They are saved, resumed and undone with the model. False trains "
+        "without checking that a step gives the same loss twice, and gives up exact resumes if it does not.",
+        _UNRECORDED,
+        check=_state,
     )
 
     def __post_init__(self) -> None:

@@ -34,7 +34,7 @@ from trainlab.deploy.adapters import (
 from .signature import Call, cut_from_graphs
 from ..errors import TrainlabError, format_names, require
 from ..loop.attributes import Changes
-from ..loop.inventory import Survey, evaluating
+from ..loop.survey import Survey, evaluating
 from ..store.checkpoints import attributes_in
 from ..store.folder import RunFolder
 

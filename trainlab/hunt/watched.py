@@ -24,9 +24,9 @@ from torch import Tensor, nn
 from ..data.seeds import kept_generators
 from ..data.structure import leaves_of, map_leaves
 from ..errors import TrainlabError, TrainlabWarning, unknown_name
-from ..loop.inventory import preserved
 from ..loop.logs import listening
 from ..loop.losses import Loss, as_loss, mean_of, per_sample
+from ..loop.survey import preserved
 from ..torch_internals import TransparentWrapper
 
 # %% ../../nbs/hunt/watched.ipynb #5a63943e

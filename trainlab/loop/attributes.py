@@ -7,32 +7,30 @@ __all__ = ['MOST_ITEMS', 'Slot', 'Changes', 'inherit_changes', 'HookChanges']
 
 # %% ../../nbs/loop/attributes.ipynb #70a6d4c6
 import functools
-import pickle
-import random
 import warnings
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..data.structure import CPU, leaves_of, tensors_in
 from ..errors import TrainlabError, TrainlabWarning, format_names
-from .holders import own_attributes, storage_of, storages_of
+from .holders import Generators, own_attributes, storage_of, storages_of
 from .placement import placed
-from .snapshots import CONTAINERS, assign, same_bits
+from .snapshots import CONTAINERS, assign, on_disk, same_bits
 from ..store.secrets import redacted
 from ..store.state import from_checkpoint, to_checkpoint
+from ..store.tensors import checksum
 from ..store.withholding import Awaited, with_live_secrets
-from ..torch_internals import buffer_table, parameter_table
+from ..torch_internals import attribute_table, buffer_table, parameter_table
 
 # %% ../../nbs/loop/attributes.ipynb #2a337346
 MOST_ITEMS = 10_000  # of a container
-_MOST_IN_GRAPH = 2**24  # bytes
+_MOST_IN_GRAPH, _MOST_IN_MEMORY = 2**24, 2**20  # bytes
 _SCALARS = (bool, int, float, str, type(None))
 _ABSENT = {"__trainlab__": "absent"}
 
@@ -46,14 +44,10 @@ def _is_state(value: Any) -> bool:
         return not (isinstance(value, nn.Parameter) or nn.parameter.is_lazy(value))
     if isinstance(value, list | tuple | set | deque | dict) and len(value) <= MOST_ITEMS:
         return all(map(_is_state, [*value, *value.values()] if isinstance(value, dict) else value))
-    return not callable(value)
+    return not (callable(value) or isinstance(value, Generators))
 
 
 def _copy_of(value: Any) -> Any:
-    if isinstance(value, torch.Generator | np.random.Generator | np.random.RandomState | random.Random):
-        return _Unsaved(
-            value.get_state().numpy().tobytes() if isinstance(value, torch.Generator) else pickle.dumps(value)
-        )
     if isinstance(value, list | tuple | set | deque | dict) and len(value) > MOST_ITEMS:
         return _Unsaved((id(value), len(value)))
     if sum(one.nbytes for one in tensors_in(value) if one.grad_fn) > _MOST_IN_GRAPH:
@@ -92,7 +86,8 @@ def _read(holders: Mapping[str, Any], saved_elsewhere: Collection[int]) -> dict[
     found, ids, storages = {}, {*map(id, holders.values())}, storages_of(holders.values())
     for path, holder in holders.items():
         for name, value in own_attributes(holder).items():
-            if id(value) not in ids and _is_state(value) and storage_of(value) not in storages:
+            is_loose = path == "state" and isinstance(value, nn.Parameter)  # The user has declared it.
+            if id(value) not in ids and (is_loose or _is_state(value)) and storage_of(value) not in storages:
                 found[Slot(path, "attribute", name)] = value
         if isinstance(holder, nn.Module):
             for kind, table in [("buffer", buffer_table(holder)), ("parameter", parameter_table(holder))]:
@@ -104,7 +99,11 @@ def _read(holders: Mapping[str, Any], saved_elsewhere: Collection[int]) -> dict[
     return found
 
 
-_TABLES: dict[str, Callable[[Any], Any]] = {"attribute": vars, "buffer": buffer_table, "parameter": parameter_table}
+_TABLES: dict[str, Callable[[Any], Any]] = {
+    "attribute": attribute_table,
+    "buffer": buffer_table,
+    "parameter": parameter_table,
+}
 
 
 def _write(holder: Any, slot: Slot, copy: Any, in_place: bool, device: torch.device) -> None:
@@ -144,7 +143,12 @@ class Changes:
         self.holders, self._saved_elsewhere, self._device = holders, saved_elsewhere, device
         self._changed: set[Slot] = set()  # at any time
         self._objects = self._now()
-        self._first = {slot: _copy_of(value) for slot, value in self._objects.items()}
+        tensors = {slot: value for slot, value in self._objects.items() if storage_of(value) and not value.grad_fn}
+        stored = on_disk(tensors) if sum(tensor.nbytes for tensor in tensors.values()) > _MOST_IN_MEMORY else {}
+        self._checksums = {slot: checksum(tensors[slot]) for slot in stored}
+        self._first = {
+            slot: stored[slot] if slot in stored else _copy_of(value) for slot, value in self._objects.items()
+        }
         self._started: dict[Slot, Any] = {}  # the values that `on_start` hooks gave
         self._edited: dict[Slot, tuple[Any, Any]] = {}
         self._warned: set[Slot] = set()
@@ -165,6 +169,9 @@ class Changes:
         """The copy of each value that has ever changed, and whether it is still the same object."""
         found = {}
         for slot, value in self._now().items():
+            if slot in self._checksums and slot not in self._changed and isinstance(value, Tensor):
+                if checksum(value) == self._checksums[slot]:
+                    continue
             if not _same(copy := _copy_of(value), self._first.get(slot, _ABSENT)) or slot in self._changed:
                 found[slot] = copy, value is self._objects.get(slot)
         self._changed |= found.keys()
@@ -182,8 +189,7 @@ class Changes:
             self._warned |= lost
             warnings.warn(
                 f"{format_names(new)} changed in training, and a checkpoint cannot hold that. If training depends on "
-                "it, a resumed run will differ. Keep such state in numbers, tensors, or lists and dicts of them, and "
-                "draw random numbers from the global generators.",
+                "it, a resumed run will differ. Keep such state in numbers, tensors, or lists and dicts of them.",
                 TrainlabWarning,
                 stacklevel=1,
             )

@@ -38,12 +38,12 @@ from ..data.structure import to_device
 from ..errors import TrainlabError, format_names
 from .distributed import SINGLE_PROCESS, Distributed
 from .faults import Fault, Results, failed_in, fault_of, garbled_rows, losses_by_name, with_nan_counted
-from .inventory import evaluating
 from .logs import Logged, listening
 from .losses import Loss, as_loss
 from .measures import votes_on_device
 from .results import Result, as_result
 from .scores import AWAY, Problem, Scores, UnscoredError
+from .survey import evaluating
 
 # %% ../../nbs/loop/evaluation.ipynb #44702d98
 Windows = Callable[[Any], Iterable[Any]]

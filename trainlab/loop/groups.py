@@ -6,6 +6,7 @@
 __all__ = ['given_groups', 'inherit_groups', 'Groups']
 
 # %% ../../nbs/loop/groups.ipynb #0a7940ff
+from collections import ChainMap
 from collections.abc import Mapping
 from typing import Any
 
@@ -47,16 +48,16 @@ class Groups:
         self._given = {id(weight) for weights in given_groups(optimizer) for weight in weights}
         self._first_flags = {name: weight.requires_grad for name, weight in self.loose().items()}
 
+    def _by_place(self) -> list[dict[str, Tensor]]:
+        return [
+            {f"group {number}, parameter {at}": weight for at, weight in enumerate(group["params"])}
+            for number, group in enumerate(self.optimizer.param_groups)
+        ]
+
     def _members(self) -> list[dict[str, Tensor]]:
         """Each group's parameters by name. One that no module holds is named by its place."""
         names = {id(weight): name for name, weight in reversed([*self.named.items()])}
-        return [
-            {
-                names.get(id(weight), f"group {number}, parameter {at}"): weight
-                for at, weight in enumerate(group["params"])
-            }
-            for number, group in enumerate(self.optimizer.param_groups)
-        ]
+        return [{names.get(id(weight), place): weight for place, weight in group.items()} for group in self._by_place()]
 
     def loose(self) -> dict[str, Tensor]:
         """The parameters that no module holds."""
@@ -73,7 +74,7 @@ class Groups:
     def load_state_dict(self, own: Mapping[str, Any] | None, state: Mapping[str, Any]) -> None:
         """Go back to what `state_dict` gave, and to the optimizer's `state`. The user's later groups start afresh."""
         optimizer, members = self.optimizer, self._members()
-        known = {**self.named, **self.loose()}
+        known = ChainMap({**self.named}, *self._by_place())
         names = own["members"] if own else [list(group) for group in members[: len(state["param_groups"])]]
         if missing := [name for group in names for name in group if name not in known]:
             raise TrainlabError(
@@ -99,8 +100,8 @@ class Groups:
             self.load_loose(own)
 
     def load_loose(self, own: Mapping[str, Any]) -> None:
-        """Put back only the parameters that no module holds."""
-        for name, weight in self.loose().items():
+        """Put back only the parameters that no module held when they were saved."""
+        for name, weight in ChainMap(*self._by_place()).items():
             if name in own["loose"]:
                 assign(weight, own["loose"][name])
                 weight.requires_grad_(own["requires_grad"].get(name, self._first_flags.get(name, True)))

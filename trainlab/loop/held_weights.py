@@ -17,8 +17,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .attributes import Changes
 from .holders import is_users
-from .inventory import Survey
 from .modes import switches_do_work, with_modes
+from .survey import Survey
 from ..store.checkpoints import Checkpoint, attributes_in, load_into
 from ..store.folder import RunFolder
 from ..store.tensors import address_of, checksum, is_wrapper

@@ -61,7 +61,13 @@ class Modes:
 
     def enter(self) -> None:
         """Begin training."""
-        model, self._came_training = self.model, self.model.training
+        self._came_training = self.model.training
+        self.wake()
+        self.keep_training()
+
+    def wake(self) -> None:
+        """Give the model's parts the modes that they begin training in."""
+        model = self.model
         last_modes, places, trained = _left.get(model, ((), set(), set()))
         modes = modes_of(model) if model.training else last_modes
         model.train()
@@ -77,7 +83,13 @@ class Modes:
             if self.wakes_blocks and (module in new or place in places) and module not in overridden
         }
         self._trained = {place for place in trained & self._blocks.keys() if self._modules[place] not in new}
-        self.keep_training()
+        if model.training:
+            self._wake_trained_blocks()
+
+    def _wake_trained_blocks(self) -> None:
+        for place in self.note_trained():
+            if not self._modules[place].training:
+                self._modules[place].train()
 
     def note_trained(self) -> set[int]:
         """Note which blocks are being trained, and give the places of those that were not before."""
@@ -97,9 +109,8 @@ class Modes:
         if self._came_training is None:
             return
         if self.model.training:
-            for place in self.note_trained() if self._blocks else ():
-                if not self._modules[place].training:
-                    self._modules[place].train()
+            if self._blocks:
+                self._wake_trained_blocks()
             self._last = [module.training for module in self._modules]
         else:
             set_modes(self.model, self._last)

@@ -23,10 +23,10 @@ from ..data.batches import Batch
 from ..data.seeds import restored_generators
 from ..data.structure import cloned, select_rows
 from ..errors import TrainlabWarning
-from .inventory import evaluating
 from .logs import Logged, current_step, listening
 from .losses import Loss, is_stock, mean_of, per_sample
 from .results import Result, as_result
+from .survey import evaluating
 from ..torch_internals import version
 
 # %% ../../nbs/loop/own_loss.ipynb #f7172ff4

@@ -67,10 +67,11 @@ class Unsaved:
             message = f"{format_names(new)} {what}, and a checkpoint cannot hold that, so a resumed run would differ."
             warnings.warn(f"{message} {advice}", TrainlabWarning, stacklevel=1)
 
-    def start(self, holders: Mapping[str, Any], iterators: Collection[str]) -> None:
+    def start(self, holders: Mapping[str, Any], iterators: Collection[str], generators: Collection[str] = ()) -> None:
         """Take the wiring as the `on_start` hooks have left it, since a resume calls those again."""
         self._wiring = wiring_of(holders)
         self._warn(iterators, "is an iterator with a place of its own", "Choose by tl.current_step() instead.")
+        self._warn(generators, "is a generator with its own state on each rank", "Draw from the global ones instead.")
 
     def check_wiring(self, holders: Mapping[str, Any]) -> None:
         """Warn of whatever has been rewired since the start."""

@@ -14,10 +14,10 @@ from torch import nn
 
 from ..errors import format_names
 from .evaluation import Evaluator
-from .inventory import evaluating
 from .plugins import Status, TrainState
 from .reading import ReadLog
 from .scores import Scores, UnscoredError
+from .survey import evaluating
 from .triggers import Every, Interval, Trigger
 from ..store.history import INCOMPLETE
 from ..store.sample_scores import add_sample_scores

@@ -27,8 +27,8 @@ from ..data.traces import generators_of, without_trace
 from ..errors import TrainlabError, TrainlabWarning
 from ..loop.evaluation import Evaluator
 from ..loop.goals import Goal
-from ..loop.inventory import evaluating
 from ..loop.schedules import WarmupCosine, rates_ahead
+from ..loop.survey import evaluating
 from ..loop.triggers import Interval
 from .build import Components
 from .starting import materialise

@@ -29,11 +29,11 @@ from ..hunt.replay import Outcome
 from ..loop.distributed import launched, rank
 from ..loop.goals import Goal
 from ..loop.held_weights import held_by, note_held, switches_change_weights
-from ..loop.inventory import preserved
 from ..loop.logs import counting_steps
 from ..loop.modes import with_modes
 from ..loop.plugins import Status
 from ..loop.scores import Scores
+from ..loop.survey import preserved
 from ..loop.timing import Timer
 from ..run import Run
 from ..store.checkpoints import Checkpoint
@@ -54,6 +54,7 @@ from .kernel import note_started, stop_leftovers
 from .launch import closing_line, open_engine, short_path
 from .lost_device import keeping_first_error
 from .opinions import features_of, vote_out_of_fold
+from .rehearsal import rehearse_for_scoring, rehearse_steps
 from .replay import past_batches, replay_step, sample_named
 from .scan import scan
 from .seeding import choose_seed, fresh_seed, users_seed
@@ -632,7 +633,8 @@ class Trainer:
                 as it is, or its average with `ema=`. A Trainer that was built again uses its run's latest.
         """
         checkpoint = self._checkpoint_to_use(checkpoint)
-        scores = score(self.components, "test", dataset, self.using(checkpoint))
+        with self.paused():
+            scores = score(self.components, "test", dataset, self.using(checkpoint))
         is_earlier_stage = self.engine and self.engine.checkpointer.is_earlier_stage
         if checkpoint is None and (is_earlier_stage or self._is_edited()):  # These are not the latest step's scores.
             return scores
@@ -701,6 +703,7 @@ class Trainer:
         with self.paused():
             with kept_generators(self.components.device):
                 require_held_out(self.components)
+                rehearse_steps(self.components)
                 rehearse(self.components, self.config.goal or Goal())
             return try_everything(self.components, self._initialised, self.config.run_dir)
 
@@ -736,6 +739,7 @@ class Trainer:
             rest: The other entries of a checkpoint, such as the loss's state. None keeps those as they are now.
         """
         with self.paused():
+            rehearse_for_scoring(self.components)
             return replay_step(self.components, step, batches, weights, carries, phase, rest)
 
     def features(self, run: Run, role: str, indexes: Sequence[int]) -> dict[int, Any]:

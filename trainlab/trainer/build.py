@@ -47,8 +47,8 @@ from ..loop.batches import DistributedBatches
 from ..loop.distributed import SINGLE_PROCESS, Distributed, launched
 from ..loop.evaluation import Evaluator
 from ..loop.goals import Goal, Monitor
-from ..loop.holders import is_users
-from ..loop.inventory import Inventory, Survey
+from ..loop.holders import Extras, is_users
+from ..loop.inventory import Inventory
 from trainlab.loop.kernels import (
     current_device,
     fix_cublas_workspace,
@@ -66,6 +66,7 @@ from ..loop.recording import Recorder, SampleRecorder
 from ..loop.results import Supervised, optional_targets
 from ..loop.schedules import Schedule, as_schedules
 from ..loop.step import TrainStep
+from ..loop.survey import Survey
 from ..metrics.base import Metric
 from ..metrics.previews import AudioPreviews
 from ..metrics.scorers import scorers_for
@@ -176,6 +177,7 @@ class Components:
         self.device, self._by_position = choose_device(config.device, config.model), _names_by_position(config)
         self.optimizers = named_optimizers(config.optimizer)
         self.loss_module = config.loss_fn if isinstance(config.loss_fn, nn.Module) else None
+        self.extras = Extras(None if config.state is False else config.state)
         self._move_to_device()
         self._plain_step_fn = config.train_step or Supervised(config.loss_fn, self.keys)
         self.is_from_release = _is_from_release(config)
@@ -257,7 +259,7 @@ class Components:
         """A block in which the model runs as it does in training: on its own device, with the kernels asked for."""
         config, modules = self.config, []
         if self.device.type != "cpu":
-            roots = [config.model, config.loss_fn, config.train_step, config.valid_step, config.baseline]
+            roots = [config.model, config.loss_fn, config.train_step, config.valid_step, config.baseline, self.extras]
             modules = Survey(dict(enumerate(roots))).modules
         with (
             current_device(self.device),
@@ -279,7 +281,7 @@ class Components:
         if isinstance(step_fn, Supervised) and loss_fn is None:  # A library's model has the loss that it was made with.
             is_own = is_users(type(uncompiled(config.model)).__module__)
         if source is not None and is_own and not config.windows:
-            roots = [config.loss_fn, step_fn]
+            roots = [config.loss_fn, step_fn, self.extras]
             computed = PaddingCheck(computed, step_fn, uncompiled(config.model), roots, self.device, is_ctc(loss_fn))
             self.padding_checks[source] = computed
         return self._by_sample(computed, step_fn)
@@ -322,7 +324,7 @@ class Components:
                 subset=one.subset or (config.valid_subset if role == "valid" else None),
             )
             scorers = scorers_for(config.metrics if one.metrics is None else one.metrics)
-            step, roots = one.step or step_fn, [config.loss_fn, one.step or config.valid_step or own]
+            step, roots = one.step or step_fn, [config.loss_fn, one.step or config.valid_step or own, self.extras]
             if not (one.collate_fn or config.valid_collate_fn or isinstance(one.dataset, DataLoader)):
                 self.inheriting.add(source)
             if _batches_several(one.dataset, one.batch_size or config.valid_batch_size or share):
@@ -402,7 +404,14 @@ class Components:
         if self.source and not inspect.isroutine(self.source.collate_fn):
             datasets["collate_fn"] = self.source.collate_fn
         return Inventory(
-            config.model, self.optimizers, config.loss_fn, config.train_step, plugins, datasets, self.device
+            config.model,
+            self.optimizers,
+            config.loss_fn,
+            config.train_step,
+            plugins,
+            datasets,
+            self.device,
+            self.extras,
         )
 
     def batches(self, dist: Distributed = SINGLE_PROCESS, share: Share | None = None) -> DistributedBatches:

@@ -62,6 +62,7 @@ from trainlab.trainer.resume_check import (
 )
 from .resuming import Start, accepted
 from .starting import initialise, materialise, origin_of
+from .unheld import Outsiders
 
 # %% ../../nbs/trainer/checkpointer.ipynb #012d0b80
 def choose_folder(run_dir: Any, resume: bool, name: str | None = None) -> RunFolder:
@@ -179,6 +180,7 @@ class Checkpointer:
         self.is_earlier_stage = False  # whether a script that is run again repeats a call before the run's latest
         self.edits = WeightEdits(components, state)
         self._volatile = Volatile(components)  # before any sample is loaded
+        self._outsiders = Outsiders(components, state)
         self._saved: tuple[int, ...] | None = None
         self._ended: tuple[Checkpoint, Status] | None = (
             None  # where and why, if the run had finished when it was opened
@@ -390,6 +392,7 @@ class Checkpointer:
         self._saved = None
 
     def _checkpoint(self, frozen: FrozenStore | None = None) -> dict[str, Any]:
+        self._outsiders.require_unchanged()
         if self.declared and self.state.step:
             self.declared = self._volatile.left_out_of(self.declared)
         needs: dict[str, Any] = {

@@ -128,7 +128,7 @@ def copied_config(config: TrainerConfig, copies: dict[int, Any]) -> TrainerConfi
 
     `copies` has what is to stand for other objects in the user's code, by their ids.
     """
-    names = ("model", "loss_fn", "optimizer", "scheduler", "plugins", "metrics", "train_step", "valid_step")
+    names = ("model", "loss_fn", "optimizer", "scheduler", "plugins", "metrics", "train_step", "valid_step", "state")
     datasets = [one for data in (config.train, config.valid, config.test) for one in (data, *datasets_in(data))]
     copies |= cut_from_graphs(config.model) | {id(one): one for one in datasets}
     try:

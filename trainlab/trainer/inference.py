@@ -17,13 +17,14 @@ from ..config import EvalSet
 from ..data.batches import joined
 from ..data.order import Cursor
 from ..data.padding import has_padding
+from ..data.seeds import kept_generators
 from ..data.structure import leaves_of, to_device
 from ..data.traces import seeded_generators
 from ..errors import TrainlabError
 from ..loop.evaluation import Evaluator
-from ..loop.inventory import evaluating
 from ..loop.results import Result
 from ..loop.scores import Scores
+from ..loop.survey import evaluating
 from ..store import queries
 from ..store.checkpoints import Checkpoint, read_checkpoint, require_fit
 from ..store.folder import RunFolder
@@ -31,6 +32,7 @@ from ..store.history import Position
 from ..store.writer import RunWriter
 from .advice import refuse, scoring_mistakes
 from .build import Components
+from .rehearsal import rehearse_evaluation, rehearse_for_scoring
 from .starting import materialise
 
 # %% ../../nbs/trainer/inference.ipynb #4e355a67
@@ -39,9 +41,14 @@ def score(components: Components, role: str, dataset: Any, weights: AbstractCont
     config, scores = components.config, Scores()
     if (given := getattr(config, role) if dataset is None else dataset) is None:
         raise TrainlabError(f"There is no {role} set. Pass one to this call, or as {role}= to the Trainer.")
+    own = components.validators if role == "valid" else components.testers
+    with kept_generators(components.device):
+        evaluators = own if given is getattr(config, role) else components.evaluators(given, role)
+        rehearse_for_scoring(components)
+        for evaluator in evaluators:
+            rehearse_evaluation(components, evaluator)
     with weights:
-        own = components.validators if role == "valid" else components.testers
-        for evaluator in own if given is getattr(config, role) else components.evaluators(given, role):
+        for evaluator in evaluators:
             refuse(scoring_mistakes(components, [evaluator]))
             evaluator.score(config.model, scores)
     return scores

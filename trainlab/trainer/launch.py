@@ -35,8 +35,9 @@ from .advice import refuse, training_mistakes
 from .background import kernel_shell
 from .best import SaveBest
 from .build import Components
-from .checkpointer import choose_folder
+from .checkpointer import choose_folder, latest_state
 from .engine import Engine
+from .rehearsal import rehearse_steps
 from .seeding import choose_seed, draws_so_far
 from .starting import rehearse
 
@@ -145,6 +146,12 @@ def _new_state(components: Components, goal: Goal, dist: Distributed, quiet: boo
     return components.state(plugins, dist=dist, show=str if quiet else progress.show)
 
 
+def _latest(state: TrainState, folder: RunFolder) -> dict[str, Any] | None:
+    if state.writer:
+        state.writer.wait()
+    return latest_state(folder)[0]
+
+
 def open_engine(
     config: TrainerConfig,
     goal: Goal,
@@ -172,6 +179,7 @@ def open_engine(
             check_for_ranks(config.model, *components.datasets().values())
             check_sets(dist, {one.prefix: one.source for one in (*components.validators, *components.testers)})
         engine = Engine(components, _new_state(components, goal, dist, quiet), goal, **control)
+        rehearse_steps(components, dist, checks=to_goal or not rehearsed)
         if components.is_from_release:
             _carry_on_as_begun(engine)
         elif to_goal or goal or not (config.run_dir and RunFolder(config.run_dir).has_trained()):
@@ -183,6 +191,7 @@ def open_engine(
         is_unused = config.seed is None and seed not in (None, components.seed) and dist.size == 1
         changes = engine.checkpointer.open(folder, initialised, to_goal, seed if is_unused else None, draws)
     state, is_new = engine.state, engine.checkpointer.is_new
+    state.inventory.read_checkpoint = lambda: _latest(state, folder)
     try:
         dist.exchange("the opened run", None)
         finished = engine.checkpointer.finished

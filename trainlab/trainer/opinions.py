@@ -28,9 +28,9 @@ from ..deploy.runs import Export
 from ..errors import TrainlabError, TrainlabWarning
 from ..hunt.classifiers import keep_table, recorded_labels
 from ..loop.evaluation import Evaluator
-from ..loop.inventory import evaluating
 from ..loop.logs import Logged
 from ..loop.scores import Scores
+from ..loop.survey import evaluating
 from .build import Components, eval_sets
 
 # %% ../../nbs/trainer/opinions.ipynb #15056632

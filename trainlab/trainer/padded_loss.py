@@ -26,9 +26,9 @@ from ..data.sources import Source
 from ..data.structure import PADDING, cloned, copied_items, leaves_of, map_leaves, select_rows, to_device
 from ..data.traces import without_trace
 from ..errors import TrainlabError
-from ..loop.inventory import evaluating
 from ..loop.logs import Logged, current_step, listening
 from ..loop.results import as_result
+from ..loop.survey import evaluating
 
 # %% ../../nbs/trainer/padded_loss.ipynb #32b6af2d
 def _most_padded(data: Any) -> tuple[Any, float]:

@@ -43,6 +43,7 @@ from trainlab.trainer.resume_check import (
     refusal,
 )
 from .starting import origin_of
+from .unheld import require_claimed
 
 # %% ../../nbs/trainer/resuming.ipynb #349f25df
 class Start(NamedTuple):
@@ -97,6 +98,8 @@ def accepted(
         allowed += [role for role in ("train", "valid") if f"the {role} dataset" in earlier.get("varied", ())]
     if refused := incompatibility(*as_it_stands(saved, declared), allowed, trains=not finished):
         raise refusal(folder, *refused)
+    if not finished:
+        require_claimed(saved, declared, state, allowed)
     changed = changes(*as_it_stands(saved, declared)) | start.changed
     declared |= {key: earlier.get(key) for key in ("init_from", "first draws", "trained before")}
     declared |= {"first": first_sums(components, folder, earlier), "edits": earlier.get("edits", {})}

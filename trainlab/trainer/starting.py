@@ -24,8 +24,8 @@ from ..data.traces import without_trace
 from ..errors import TrainlabError, TrainlabWarning, format_names, unknown_name
 from ..loop.evaluation import Evaluator
 from ..loop.goals import Goal, parse_target
-from ..loop.inventory import evaluating, preserved
 from ..loop.scores import Scores
+from ..loop.survey import evaluating, preserved
 from ..loop.triggers import as_triggers
 from ..store.checkpoints import load_into, read_checkpoint, weights_in
 from ..store.folder import RunFolder
@@ -122,7 +122,7 @@ def rehearse(components: Components, goal: Goal) -> None:
     scores = Scores()
     materialise(components)
     for validator in components.validators:
-        with warnings.catch_warnings(), preserved(components.config.model, components.config.loss_fn, weights=True):
+        with warnings.catch_warnings(), preserved(components.config.model, *validator.roots):
             warnings.filterwarnings("ignore", module="torchmetrics")  # about the classes that one batch lacks
             with without_trace(validator.source.collate_fn, strict=False), components.computing():
                 validator.score(components.config.model, scores, batches=1)

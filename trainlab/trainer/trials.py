@@ -37,6 +37,7 @@ from .advice import refuse, training_mistakes
 from .build import Components
 from .engine import Engine
 from .lost_device import keeping_first_error
+from .rehearsal import rehearse_steps
 from .starting import initialise, materialise
 
 # %% ../../nbs/trainer/trials.ipynb #c1085cb1
@@ -62,6 +63,7 @@ def _trial(components: Components, initialised: bool) -> Iterator[Iterator[Step]
     """A block with the steps of a new run, after which everything is as it was."""
     with keeping_first_error(components.device), kept_generators(components.device), components.computing():
         materialise(components)
+        rehearse_steps(components)
         components = copy.copy(components)
         components.scaler, guard = copy.copy(components.scaler), _TrialGuard() if components.guard else None
         state = components.state([components.scaler] if components.scaler else [])
