@@ -37,6 +37,8 @@ $(READY): pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --quiet --editable '.[dev]'
 	@# Apart, for the tests that need timm: beside a CPU build of torch, PyPI's torchvision breaks whatever imports it.
 	$(INSTALL) --quiet --no-deps --upgrade --target .venv/timm timm torchvision
+	@# Apart too: transformers and peft import these whenever they can, which is slow, and bitsandbytes then asks the hub for kernels.
+	$(INSTALL) --quiet --no-deps --upgrade --target .venv/quantizers bitsandbytes torchao
 	touch $@ .venv/.trains .venv/.runs
 
 demo: .venv/.trains

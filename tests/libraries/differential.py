@@ -1,7 +1,9 @@
 """A set-up of other people's code, the plain loop that trains it, and the four checks of trainlab against that loop."""
 
 import copy
+import functools
 import random
+import tempfile
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -49,6 +51,15 @@ def labelled(spoiled, *shape):
     return [(values, index % 3) for index, values in enumerate(noise(spoiled, *shape))]
 
 
+def numbers_in(value):
+    """A copy of nested dicts, in which a quantized tensor is a dict of the tensors that it wraps."""
+    if hasattr(value, "__tensor_flatten__"):
+        value = {name: getattr(value, name) for name in value.__tensor_flatten__()[0]}
+    if isinstance(value, Mapping):
+        return {key: numbers_in(inner) for key, inner in value.items()}
+    return value.detach().clone() if torch.is_tensor(value) else copy.deepcopy(value)
+
+
 @dataclass
 class Setup:
     """What a user has: `loss(model, batch)` is the line of their loop, and `options` say the same to the Trainer."""
@@ -83,7 +94,7 @@ class Setup:
     def state(self):
         trained = [weight for group in self.optimizer.param_groups for weight in group["params"]]
         others = self.others.state_dict() if self.others else {}
-        return copy.deepcopy({"model": dict(self.model.state_dict()), "trained": trained, "others": dict(others)})
+        return numbers_in({"model": self.model.state_dict(), "trained": dict(enumerate(trained)), "others": others})
 
     def on(self, device):
         self.device = device
@@ -193,18 +204,26 @@ def weights_match_a_plain_loop(build, folder):
         assert_close(first, plain.state())
 
 
+@functools.lru_cache(maxsize=1)
+def unbroken_run(build):
+    """The state and the history that a run ends with when nothing is done to it. Two checks compare with them."""
+    with tempfile.TemporaryDirectory() as folder:
+        history = trainer_for(setup := build(), folder).fit(EPOCHS).history()
+    return setup.state(), history
+
+
 def a_resume_is_bit_identical(build, folder):
-    whole = trainer_for(unbroken := build(), folder / "whole").fit(EPOCHS)
+    state, history = unbroken_run(build)
     for steps in (3, 2):
         trainer_for(build(), folder / "broken").advance(steps)
     parts = trainer_for(resumed := build(), folder / "broken").fit(EPOCHS)
-    assert_same_bits(resumed.state(), unbroken.state())
-    assert parts.history().equals(whole.history())
+    assert_same_bits(resumed.state(), state)
+    assert parts.history().equals(history)
     assert "option" not in set(parts.events()["kind"])
 
 
 def check_and_find_lr_change_nothing(build, folder):
-    whole = trainer_for(untouched := build(), folder / "untouched").fit(EPOCHS)
+    state, history = unbroken_run(build)
     trainer = trainer_for(tried := build(), folder / "tried")
     for epochs in (1, EPOCHS):
         before = tried.state()
@@ -215,8 +234,8 @@ def check_and_find_lr_change_nothing(build, folder):
             trainer.find_lr(end=0.1, steps=10)
         assert_same_bits(tried.state(), before)
         run = trainer.fit(epochs)
-    assert_same_bits(tried.state(), untouched.state())
-    assert run.history().equals(whole.history())
+    assert_same_bits(tried.state(), state)
+    assert run.history().equals(history)
 
 
 def a_nan_sample_is_named_and_leaves_no_trace(build, folder):
@@ -235,13 +254,21 @@ CHECKS = [
 ]
 
 
+@dataclass(frozen=True)
+class Builder:
+    """Builds the same set-up afresh at each call."""
+
+    make: Callable
+    device: str = "cpu"
+
+    def __call__(self, spoiled=False):
+        seed_all()
+        return self.make(spoiled).on(self.device)
+
+
 def run_check(check, make, folder, device="cpu"):
     """Run one check on the set-up that `make(spoiled)` builds. A warning that it does not expect is a failure."""
-
-    def build(spoiled=False):
-        seed_all()
-        return make(spoiled).on(device)
-
+    build = Builder(make, device)
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
         check(build, folder)
