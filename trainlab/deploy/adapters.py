@@ -24,6 +24,7 @@ from ..errors import TrainlabError, format_names, require
 from ..store import queries
 from ..store.checkpoints import Checkpoint, read_checkpoint
 from ..store.folder import RunFolder
+from ..store.tensors import address_of, checksum, is_wrapper
 
 # %% ../../nbs/deploy/adapters.ipynb #dbd1b80d
 _WRAPPED = ("base_layer", "original_module", "token_adapter")  # Under these names peft keeps what it wraps.
@@ -81,6 +82,8 @@ def loaded_again(model: Any, source: str, **options: Any) -> tuple[Any, set[str]
 
 def is_same(own: Tensor, other: Tensor | None) -> bool:
     """Whether `other` gives the values of `own` when it is loaded in its place."""
+    if other is not None and (is_wrapper(own) or is_wrapper(other)):
+        return checksum(own) == checksum(other)
     return other is not None and own.shape == other.shape and torch.equal(own, other.to(own.device, own.dtype))
 
 
@@ -166,10 +169,10 @@ def write_adapter(model: Any, folder: Path, run: RunFolder | None) -> None:
     for adapter in model.peft_config if is_peft else model.active_adapters()[:1]:
         names = base_names(model, adapter)
         fresh = on_disk or base_at_start(model, names, run)
-        tied: dict[tuple[int, torch.Size], str] = {}
+        tied: dict[object, str] = {}
         for name, original in names.items():
             if original in fresh and fresh[original].numel():
-                partner = tied.setdefault((fresh[original].data_ptr(), fresh[original].shape), name)
+                partner = tied.setdefault(address_of(fresh[original]), name)
                 if partner != name and not is_same(weights[name], weights[partner]):
                     raise _cannot_hold([partner, name], "differ, and are one tied weight in the base")
         if differing := [name for name, original in names.items() if not is_same(weights[name], fresh.get(original))]:

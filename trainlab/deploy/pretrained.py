@@ -23,9 +23,12 @@ def write_safetensors(weights: Mapping[str, Any], path: str | os.PathLike[str]) 
     import torch
     from safetensors.torch import save
 
+    from trainlab.store.tensors import is_wrapper
+
     if (file := Path(path).expanduser()).suffix != ".safetensors":
         raise TrainlabError(f"{file} must be the name of a file that ends in .safetensors.")
-    if others := [name for name, one in weights.items() if not (torch.is_tensor(one) and one.layout == torch.strided)]:
+    dense = {name for name, weight in weights.items() if torch.is_tensor(weight) and weight.layout == torch.strided}
+    if others := [name for name, weight in weights.items() if name not in dense or is_wrapper(weight)]:
         raise TrainlabError(f"safetensors holds only dense tensors, unlike {format_names(others)}. Use torch.save.")
     apart = {name: one.clone(memory_format=torch.contiguous_format) for name, one in weights.items()}
     return write_output(file, save(apart, {"format": "pt"}))

@@ -21,6 +21,7 @@ from torch import Tensor, nn
 import trainlab
 from ..data.structure import tensors_in, unsound_rows
 from ..loop.logs import listening
+from ..store.tensors import is_wrapper, parts_of
 from ..torch_internals import TorchDispatchMode, newest_node, outside_dispatch_modes, running_node
 
 # %% ../../nbs/hunt/trace.ipynb #75ddfb3e
@@ -85,8 +86,10 @@ def _bad_rows(tensor: Tensor, indexes: Sequence[int]) -> tuple[int, ...]:
 
 def _extremes(tensor: Tensor) -> list[float]:
     """The least and the greatest value, which show any inf or NaN without a temporary of the tensor's size."""
+    if is_wrapper(tensor):  # A quantized tensor is finite if its scales are.
+        return [value for part in parts_of(tensor) if part.numel() for value in _extremes(part)]
     real = torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor) if tensor.is_complex() else tensor
-    return torch.stack(torch.aminmax(real.detach())).tolist()
+    return torch.stack(torch.aminmax(real.detach().float() if real.itemsize == 1 else real.detach())).tolist()
 
 
 def _is_finite(tensor: Tensor) -> bool:
@@ -97,7 +100,7 @@ _COPIES = ("to_copy", "copy", "clone", "pin_memory")  # such as a batch's way to
 
 
 def _address(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+    return parts_of(tensor)[0].untyped_storage().data_ptr()
 
 
 class Tracer(TorchDispatchMode):

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Schedule', 'as_schedules', 'WarmupCosine', 'rates_from_options', 'warmup_cosine', 'rates_ahead', 'top_of_warmup',
-           'require_rates', 'scale_lr']
+           'require_rates', 'set_rate', 'scale_lr']
 
 # %% ../../nbs/loop/schedules.ipynb #1e9e81ca
 import copy
@@ -15,6 +15,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
@@ -169,6 +170,11 @@ def require_rates(optimizers: Iterable[Optimizer]) -> None:
     for optimizer in optimizers:
         if any(group.get("lr") is None for group in optimizer.param_groups):
             raise TrainlabError(f"This {type(optimizer).__name__} chooses its own learning rate. Build it with lr=.")
+
+
+def set_rate(group: dict[str, Any], rate: float) -> None:
+    """Set a parameter group's learning rate. It stays a tensor if it is one, which some optimizers insist on."""
+    group["lr"] = group["lr"].new_tensor(float(rate)) if isinstance(group["lr"], Tensor) else rate
 
 
 def scale_lr(optimizer: Optimizer, schedulers: Iterable[Any], factors: Sequence[float]) -> None:

@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..loop.schedules import rates_from_options, scale_lr
+from ..loop.schedules import rates_from_options, scale_lr, set_rate
 from ..torch_internals import derived_options, with_inner
 
 # %% ../../nbs/trainer/hyperparameters.ipynb #5a5c9d90
@@ -99,7 +99,7 @@ class Hyperparameters:
             # Many compute each rate from the last, and so could never rise again from the end of their old course.
             rates = rates_from_options(scheduler) or []
             for group, rate in zip(scheduler.optimizer.param_groups, rates, strict=False):
-                group["lr"] = rate
+                set_rate(group, rate)
         self._edited.clear()
 
     def leave(self, factors: Mapping[str, Sequence[float]] | None = None) -> None:

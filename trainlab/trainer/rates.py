@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from ..errors import TrainlabError
 from ..loop.plugins import TrainState
-from ..loop.schedules import scale_lr, top_of_warmup
+from ..loop.schedules import scale_lr, set_rate, top_of_warmup
 from ..loop.step import group_name
 from ..torch_internals import with_inner
 from .hyperparameters import Hyperparameters
@@ -60,7 +60,7 @@ class Rates:
         factor = lr / (top if is_peak else was or lr)
         self.scale(name, [factor if scales_others or at == number else 1.0 for at in range(len(self.factors(name)))])
         if not is_peak:
-            optimizer.param_groups[number]["lr"] = lr  # to the last bit
+            set_rate(optimizer.param_groups[number], lr)  # to the last bit
         return factor, top
 
     def _is_scheduled(self, optimizer: Optimizer) -> bool:

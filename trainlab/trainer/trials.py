@@ -28,7 +28,7 @@ from ..files import writing
 from ..loop.attempt import Attempt, Decision, NoGuard
 from ..loop.distributed import launched
 from ..loop.goals import Goal
-from ..loop.schedules import require_rates
+from ..loop.schedules import require_rates, set_rate
 from ..loop.scores import Scores
 from ..loop.step import NotFinite, Step
 from ..store.checkpoints import read_checkpoint, write_checkpoint
@@ -124,7 +124,7 @@ def sweep_lr(components: Components, start: float, end: float, steps: int, initi
         rates = [float(group.get("initial_lr", group["lr"])) for group in groups]
         for number, lr in enumerate(np.geomspace(start, end, steps).tolist(), 1):
             for group, rate in zip(groups, rates, strict=True):
-                group["lr"] = lr * (rate / rates[0] if rates[0] else 1)
+                set_rate(group, lr * (rate / rates[0] if rates[0] else 1))
             try:
                 loss = next(taken).loss
             except NotFinite:
