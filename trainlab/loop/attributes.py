@@ -19,7 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..data.structure import CPU, leaves_of, tensors_in
 from ..errors import TrainlabError, TrainlabWarning, format_names
-from .holders import Generators, own_attributes, storage_of, storages_of
+from .holders import ENTRIES, Generators, own_attributes, storage_of, storages_of
 from .placement import placed
 from .snapshots import CONTAINERS, assign, on_disk, same_bits
 from ..store.secrets import redacted
@@ -86,7 +86,7 @@ def _read(holders: Mapping[str, Any], saved_elsewhere: Collection[int]) -> dict[
     found, ids, storages = {}, {*map(id, holders.values())}, storages_of(holders.values())
     for path, holder in holders.items():
         for name, value in own_attributes(holder).items():
-            is_loose = path == "state" and isinstance(value, nn.Parameter)  # The user has declared it.
+            is_loose = path == ENTRIES and isinstance(value, nn.Parameter)  # The user has declared it.
             if id(value) not in ids and (is_loose or _is_state(value)) and storage_of(value) not in storages:
                 found[Slot(path, "attribute", name)] = value
         if isinstance(holder, nn.Module):
@@ -149,6 +149,7 @@ class Changes:
         self._first = {
             slot: stored[slot] if slot in stored else _copy_of(value) for slot, value in self._objects.items()
         }
+        self._changed |= {slot for slot in self._objects if slot.holder == ENTRIES}  # These are always saved.
         self._started: dict[Slot, Any] = {}  # the values that `on_start` hooks gave
         self._edited: dict[Slot, tuple[Any, Any]] = {}
         self._warned: set[Slot] = set()
@@ -227,7 +228,8 @@ class Changes:
                 expected |= {Slot(path, *key): pair for key, pair in _left.get(holder, {}).items()}
         for slot, (first, left) in expected.items():
             current = self._first.get(slot, _ABSENT)
-            if isinstance(current, _SCALARS) and isinstance(left, _SCALARS) and not _same(current, left):
+            is_setting = slot.holder != ENTRIES and isinstance(current, _SCALARS) and isinstance(left, _SCALARS)
+            if is_setting and not _same(current, left):
                 self._edited[slot] = left, current
             else:
                 self._first[slot] = first
