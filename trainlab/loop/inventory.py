@@ -21,7 +21,7 @@ from ..errors import TrainlabError, TrainlabWarning, format_names
 from .attributes import Changes, HookChanges
 from .distributed import launched
 from .groups import Groups
-from .holders import Extras, GeneratorState, storage_of
+from .holders import Extras, GeneratorState
 from .modes import Modes, with_modes
 from .placement import set_aside, taken_back
 from .snapshots import Snapshot, WeightWatch, assign
@@ -45,10 +45,6 @@ def _learned_by(loss: nn.Module | None, **options: Any) -> dict[str, Any]:
         return {}
     stock = stock_losses(loss)
     return {key: value for key, value in loss.state_dict(**options).items() if key.rpartition(".")[0] not in stock}
-
-
-def _is_frozen(value: Any) -> bool:
-    return isinstance(value, nn.Parameter) and bool(storage_of(value)) and not value.requires_grad
 
 
 def _load_weights(module: nn.Module, weights: Mapping[str, Any], strict: bool = True) -> None:
@@ -359,14 +355,6 @@ class Inventory:
             copies |= {id(weights[name]): copy for name, copy in saved[part].items() if isinstance(copy, Tensor)}
         return copies
 
-    def frozen(self) -> dict[str, dict[str, Tensor]]:
-        """The parameters of the model and of the loss that neither take gradients nor update themselves."""
-        found = self._state_dicts()
-        return {
-            part: {name: one for name, one in own.items() if _is_frozen(one) and one not in self.extras.moving}
-            for part, own in found.items()
-        }
-
     def state_dict(self) -> dict[str, Any]:
         """Everything."""
         if self._lost:
@@ -375,8 +363,7 @@ class Inventory:
             self._look()
         self.unsaved.check_wiring(self.changes.holders)
         optimizers = {name: optimizer.state_dict() for name, optimizer in self.optimizers.items()}
-        frozen = {"names": {part: list(weights) for part, weights in self.frozen().items()}}
-        return self.weights() | {"optimizers": optimizers, "datasets": self.data_changes.state_dict(), "frozen": frozen}
+        return self.weights() | {"optimizers": optimizers, "datasets": self.data_changes.state_dict()}
 
     def load_weights(self, state: Mapping[str, Any]) -> None:
         """Go back to what `weights` gave, or to as much of it as `state` has."""

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from .holders import storage_of
-from ..store.tensors import checksum, host_copy
+from ..store.tensors import checksum, copy_of, host_copy, is_wrapper, parts_of
 from ..torch_internals import TorchDispatchMode, version, written_by
 
 # %% ../../nbs/loop/snapshots.ipynb #b53256af
@@ -28,7 +28,10 @@ CONTAINERS = (list, dict, set, deque, np.ndarray)
 
 def assign(target: Any, value: Any) -> None:
     """Give a tensor, an array or a container the contents of `value`, in place."""
-    if isinstance(target, Tensor):
+    if is_wrapper(target):
+        for part, saved in zip(parts_of(target), parts_of(value), strict=True):
+            part.data.copy_(saved)
+    elif isinstance(target, Tensor):
         fits = target.shape == value.shape and target.dtype == value.dtype and target.layout == torch.strided
         if fits and 0 not in target.stride():
             target.data.copy_(value)
@@ -52,6 +55,8 @@ def assign(target: Any, value: Any) -> None:
 
 def same_bits(tensor: Tensor, other: Tensor) -> bool:
     """Whether two tensors hold the same values, counting NaN as equal to NaN."""
+    if is_wrapper(tensor) or is_wrapper(other):
+        return checksum(tensor) == checksum(other)
     first, second = (one.detach().to_dense().cpu() for one in (tensor, other))
     if (first.shape, first.dtype) != (second.shape, second.dtype):
         return False
@@ -72,7 +77,7 @@ def _copies_of(group: list[Tensor]) -> Any:
     if len(group) > 1:
         with suppress(RuntimeError):  # One has been given another shape through `.data`.
             return torch.stack(group).detach()
-    return [tensor.detach().clone() for tensor in group]
+    return [copy_of(tensor) for tensor in group]
 
 
 class Snapshot:

@@ -16,7 +16,7 @@ import torch
 from ..errors import TrainlabError
 from .secret_names import suspicion_of
 from .secrets import TAG, fields_of, scrubbed_data
-from .tensors import address_of, host_copy, is_wrapper, require_storable
+from .tensors import address_of, copy_of, host_copy, require_storable
 
 # %% ../../nbs/store/state.ipynb #de03ce95
 SIDE = "trainlab_side"  # the attribute in which a copy says whether its original lay on the "device" or the "host"
@@ -68,7 +68,7 @@ def _as_key(key: Any, where: str, copies: dict[Any, torch.Tensor] | None = None)
 def from_checkpoint(state: Any) -> Any:
     """What `to_checkpoint` was given. Tensors are copied again, because `load_state_dict` may keep them."""
     if isinstance(state, torch.Tensor):
-        return _with_side(host_copy(state) if is_wrapper(state) else state.clone(), state)
+        return _with_side(copy_of(state), state)
     if isinstance(state, dict) and state.get(TAG) == "numpy":
         return np.frombuffer(state["bytes"], state["type"]).reshape(state["shape"]).copy()[()]
     if isinstance(state, dict) and state.get(TAG) == "deque":
