@@ -157,7 +157,7 @@ class Extras:
 
     declared: dict[str, Any] | None = None
     adopted: dict[str, Any] = field(default_factory=dict)  # modules and optimizers that ran, and that no root holds
-    moving: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)  # tensors that change with no optimizer
+    moving: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)  # tensors and layers that the step changes
     observed: set[str] = field(default_factory=set)  # the roles of the sets whose step has been watched
 
     def __post_init__(self) -> None:

@@ -113,6 +113,7 @@ class Inventory:
         self._take_surveys()
         self._watch, self._steps, self._hooked = WeightWatch(), 0, False
         self._changed_once: set[int] = set()  # the ids of still tensors
+        self._tables_at_last_look = Snapshot(())
         self._is_fresh = False  # whether the watch last looked just before the step in hand
         self._lost: str | None = None  # why the state is no longer that of any step
 
@@ -121,7 +122,9 @@ class Inventory:
 
         One plain write between steps, as when a plugin loads other weights, is let pass. Any other makes a tensor moving.
         """
+        self._survey.note_changed_layers(self._tables_at_last_look)
         self._take_surveys()
+        self._tables_at_last_look = self._survey.snapshot_of_tables()
         changed = self._watch.look(self._survey.still.values())
         for tensor, _, is_plain_write in changed:
             if in_step or not is_plain_write or id(tensor) in self._changed_once:
@@ -196,7 +199,7 @@ class Inventory:
         if self._hooked or self._steps in _THOROUGH_STEPS or (self._survey.still and self._watch.sees_a_write()):
             self._look()
             self._hooked, self._is_fresh = False, True
-        return self._survey.snapshot()
+        return self._survey.snapshot_for_step()
 
     def before_commit(self, optimizers: Collection[Optimizer]) -> None:
         """Say that some optimizers are about to step."""
@@ -206,7 +209,7 @@ class Inventory:
         """Undo an attempt at a step, but for the parameters that it has `committed`."""
         snapshot.restore(except_for=committed)
         names = {id(tensor): name for name, tensor in self._survey.still.items()}
-        if names and (changed := self._look(in_step=True)):
+        if changed := self._look(in_step=True):
             self._restore_still(changed, names)
 
     def _restore_still(self, changed: list[tuple[Tensor, int, bool]], names: Mapping[int, str]) -> None:
@@ -359,8 +362,7 @@ class Inventory:
         """Everything."""
         if self._lost:
             raise TrainlabError(self._lost)
-        if self._survey.still:
-            self._look()
+        self._look()
         self.unsaved.check_wiring(self.changes.holders)
         optimizers = {name: optimizer.state_dict() for name, optimizer in self.optimizers.items()}
         return self.weights() | {"optimizers": optimizers, "datasets": self.data_changes.state_dict()}

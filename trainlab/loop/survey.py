@@ -38,7 +38,8 @@ from ..torch_internals import attribute_table, buffer_table, hook_count, paramet
 
 # %% ../../nbs/loop/survey.ipynb #b3a605ec
 _SMALL_BUFFER, _SMALL_IN_ALL = 2**14, 2**20  # bytes
-_values_of = operator.methodcaller("values")
+_NOTHING = Snapshot(())
+_values_of, _variance_in = operator.methodcaller("values"), operator.itemgetter("running_var")
 
 
 def _real(tensor: Any) -> bool:
@@ -91,12 +92,25 @@ class Survey:
         self.modules = [holder for holder in self.holders.values() if isinstance(holder, nn.Module)]
         self._buffer_tables = [buffer_table(module) for module in self.modules]
         self._find_tensors(parameters_in(optimizers))
-        # A lazy module changes its class when it is first called, which nothing can undo.
-        settled = [holder for holder in self.holders.values() if not isinstance(holder, LazyModuleMixin)]
-        trained = {*map(id, self.trained)}
-        frozen = [table for table in map(parameter_table, self.modules) if {*map(id, table.values())} - trained]
-        self._tables = [*map(attribute_table, settled), *self._buffer_tables, *frozen]
+        self._choose_tables()
         self._choose_still()
+
+    def _choose_tables(self) -> None:
+        trained = {*map(id, self.trained)}
+        self._tables: list[Any] = []
+        self._busy_tables: list[Any] = []  # those that a step may assign to
+        self._layers: dict[int, nn.Module] = {}  # by the id of each table of one of torch's layers
+        for holder in self.holders.values():
+            # A lazy module changes its class when it is first called, which nothing can undo.
+            tables = [] if isinstance(holder, LazyModuleMixin) else [attribute_table(holder)]
+            if isinstance(holder, nn.Module):
+                parameters = parameter_table(holder)
+                tables += [buffer_table(holder), *([parameters] if {*map(id, parameters.values())} - trained else [])]
+            self._tables += tables
+            is_plain = type(holder).__module__.startswith("torch.nn.modules.")
+            self._layers |= dict.fromkeys(map(id, tables), holder) if is_plain else {}
+            if not is_plain or holder in self.extras.moving or "train" not in self.extras.observed:
+                self._busy_tables += tables
 
     def _find_tensors(self, stepped: list[Tensor]) -> None:
         self._containers: list[Any] = []
@@ -147,8 +161,8 @@ class Survey:
         )
         self._copied = list({id(tensor): tensor for tensor in [*buffers, *self._copied_weights]}.values())
         self._groups = grouped(self._copied)
-        self._variances = [table["running_var"] for table, name in places if name == "running_var"]
-        self._variances = [variance for variance in self._variances if variance is not None]
+        self._norms = [table for table, name in places if name == "running_var" and table[name] is not None]
+        self._has_flat_variances = all(not is_lazy(one) and one.ndim == 1 for one in map(_variance_in, self._norms))
 
     def _buffers_now(self) -> list[Tensor | None]:
         return [*chain.from_iterable(map(_values_of, filter(None, self._buffer_tables)))]
@@ -160,13 +174,18 @@ class Survey:
 
     def running_variances(self) -> list[Tensor]:
         """The running variances of the normalisation layers, each with one axis."""
-        if not self._variances:
-            return []
+        variances = [*map(_variance_in, self._norms)]
+        return variances if self._has_flat_variances else [variance.reshape(-1) for variance in variances]
+
+    def snapshot_for_step(self) -> Snapshot:
+        """All that a step is expected to change."""
+        if not (self._buffers or self._busy_tables or self._containers or self._groups or self.steppers):
+            return _NOTHING
         self._follow_buffers()
-        return [variance if variance.ndim == 1 else variance.reshape(-1) for variance in self._variances]
+        return Snapshot(self._busy_tables, self._containers, self._groups, (), self.steppers.values())
 
     def snapshot(self, steppers: bool = True) -> Snapshot:
-        """All that a forward pass is expected to change."""
+        """The same, with the dicts of every layer."""
         self._follow_buffers()
         return Snapshot(self._tables, self._containers, self._groups, (), self.steppers.values() if steppers else ())
 
@@ -175,6 +194,15 @@ class Survey:
         self._follow_buffers()
         copied = {id(tensor): tensor for tensor in [*self._copied, *tensors]}
         return Snapshot(self._tables, self._containers, (), copied.values(), self.steppers.values())
+
+    def note_changed_layers(self, snapshot: Snapshot) -> None:
+        """Have later surveys copy the dicts of each of torch's layers that differs from its copy in a snapshot."""
+        for table in snapshot.changed([table for table in self._tables if id(table) in self._layers]):
+            self.extras.moving[self._layers[id(table)]] = True
+
+    def snapshot_of_tables(self) -> Snapshot:
+        """Only the dicts."""
+        return Snapshot(self._tables)
 
     def uncopied(self) -> list[Tensor]:
         """The tensors that a snapshot leaves out."""
@@ -253,6 +281,7 @@ def _undone(survey: Survey, protection: CopyOnWrite) -> Iterator[None]:
         yield
     finally:
         survey.extras.moving.update({tensor: True for tensor in survey.changed_weights(snapshot)})
+        survey.note_changed_layers(snapshot)
         flags = [
             (module, name)
             for module, earlier in zip(modules, names, strict=True)

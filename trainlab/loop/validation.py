@@ -162,7 +162,11 @@ class Validator:
         state = self.state
         state.previewed_at = state.step
         if state.dist.is_main:
-            with state.inventory.preserved(), state.averaged(), evaluating(state.model, state.loss_module):
+            with (
+                state.inventory.preserved(),
+                state.averaged(),
+                evaluating(state.model, state.loss_module, state.inventory.extras),
+            ):
                 state.call_hook("on_preview")
 
 # %% ../../nbs/loop/validation.ipynb #712f1d76
