@@ -20,9 +20,9 @@ from .errors import format_names as format_names
 from .errors import require as require
 from .errors import unknown_name as unknown_name
 from .files import write_atomic as write_atomic
-from .loop.inventory import evaluating as evaluating
 from .loop.losses import ctc_losses as ctc_losses
 from .loop.precision import full_precision as full_precision
+from .loop.survey import evaluating as evaluating
 from .processes import release_memory as release_memory
 from .publishing import new_output as new_output
 from .recipe_kit.hub import from_pretrained as from_pretrained

@@ -192,9 +192,15 @@ class OwnLoss:
     _CHECKED = 4  # samples
 
     def __init__(
-        self, step_fn: Callable[..., Any], plain_fn: Callable[..., Any], model: nn.Module, device: Any
+        self,
+        step_fn: Callable[..., Any],
+        plain_fn: Callable[..., Any],
+        model: nn.Module,
+        device: Any,
+        extras: Any = None,
     ) -> None:
         self.step_fn, self.plain_fn, self.model, self.device = step_fn, plain_fn, model, device
+        self.extras = extras  # the other roots of the step's state
         self._in_order: bool | None = None  # whether flattened rows come sample by sample
         self._quiet: list[nn.Module] | None = None
         self._warned = False
@@ -203,7 +209,11 @@ class OwnLoss:
         """Find out on `batch` where to listen, and whether flattened rows can be told apart by sample."""
         if self._quiet is None or (self._in_order is None and len(batch.indexes) > 1):
             step, self._quiet = current_step(), self._quiet or []
-            with restored_generators(self.device), evaluating(self.model, undo_all=True), Logged(step, True) as logged:
+            with (
+                restored_generators(self.device),
+                evaluating(self.model, self.extras, undo_all=True),
+                Logged(step, True) as logged,
+            ):
                 logged.start_batch(batch)
                 with suppress(Exception):  # The step itself will show it, if it is the model's fault.
                     self._in_order = self._agree(batch.data_on(self.device), len(batch.indexes), carry)

@@ -106,7 +106,7 @@ def _random_collation(components: Components, evaluator: Evaluator) -> str | Non
     source, collate_fn = evaluator.source, evaluator.source.collate_fn
     if source not in components.inheriting or collate_fn in (None, pad_collate):
         return None
-    with without_trace(collate_fn, strict=False), evaluating(components.config.model):
+    with without_trace(collate_fn, strict=False), evaluating(components.config.model, components.extras):
         items = source.some_items(4) or (components.source.some_items(4) if components.source else [])
         if not (items and collates_at_random(collate_fn, items)):
             return None

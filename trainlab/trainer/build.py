@@ -242,7 +242,7 @@ class Components:
         if self.source is None or not _may_reorder(self._plain_step_fn):
             return None
         windows = config.windows and (lambda window: [window])  # Its batches have been cut already.
-        roots = [config.loss_fn, config.train_step]
+        roots = [config.loss_fn, config.train_step, self.extras]
         return Evaluator("train", self.source, self.step_fn, (), windows, self.device, roots=roots)
 
     def _guard(self) -> GuardPlugin | None:
@@ -307,7 +307,9 @@ class Components:
             message = "With fullgraph=True, the model's own loss is one number: not by sample, nor weighed by tokens."
             warnings.warn(message, TrainlabWarning, stacklevel=1)
             return step_fn
-        return OwnLoss(step_fn, plain_fn, uncompiled(self.config.model), self.device) if is_own else step_fn
+        return (
+            OwnLoss(step_fn, plain_fn, uncompiled(self.config.model), self.device, self.extras) if is_own else step_fn
+        )
 
     def _train_source(self) -> Source:
         config = self.config

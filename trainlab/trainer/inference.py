@@ -65,7 +65,11 @@ def predict(components: Components, dataset: Any, batch_size: int | None = None)
     source = components.evaluators(EvalSet(dataset, batch_size, metrics=()), "predict")[0].source
     evaluator = Evaluator("predict", source, forward, device=components.device)
     refuse(scoring_mistakes(components, [evaluator]))
-    with evaluating(model), seeded_generators(source.collate_fn), closing(source.stream(Cursor(), epochs=1)) as stream:
+    with (
+        evaluating(model, components.extras),
+        seeded_generators(source.collate_fn),
+        closing(source.stream(Cursor(), epochs=1)) as stream,
+    ):
         for loaded in stream:
             for failure in loaded.failures:
                 raise TrainlabError(f"{failure.name} could not be loaded. {failure.message}")
