@@ -39,13 +39,13 @@ from ..data.turns import generators_turn
 from ..errors import TrainlabError, format_names
 from .distributed import SINGLE_PROCESS, Distributed
 from .faults import Fault, Results, failed_in, fault_of, garbled_rows, losses_by_name, with_nan_counted
-from .inventory import evaluating
 from .logs import Logged, listening
 from .losses import Loss, as_loss
 from .measures import votes_on_device
 from .results import Result, as_result
 from .row_order import REORDERED, reorders, row_values
 from .scores import Problem, Scores, UnscoredError
+from .survey import evaluating
 from ..store.queries import Cause
 
 # %% ../../nbs/loop/evaluation.ipynb #44702d98

@@ -14,10 +14,10 @@ from torch import nn
 
 from ..errors import format_names
 from .evaluation import Evaluator
-from .inventory import evaluating
 from .plugins import Status, TrainState
 from .reading import ReadLog
 from .scores import Scores, UnscoredError
+from .survey import evaluating
 from .triggers import Every, Interval, Trigger
 from ..store.history import INCOMPLETE
 from ..store.sample_scores import add_sample_scores
@@ -164,7 +164,11 @@ class Validator:
         state = self.state
         state.previewed_at = state.step
         if state.dist.is_main:
-            with state.inventory.preserved(), state.averaged(), evaluating(state.model, state.loss_module):
+            with (
+                state.inventory.preserved(),
+                state.averaged(),
+                evaluating(state.model, state.loss_module, state.inventory.extras),
+            ):
                 state.call_hook("on_preview")
 
 # %% ../../nbs/loop/validation.ipynb #712f1d76

@@ -47,6 +47,7 @@ from .inference import predict, record_test, score
 from .kernel import note_started, stop_leftovers
 from .launch import closing_line, ending_plugins_on_failure, open_engine, short_path
 from .lost_device import keeping_first_error
+from .rehearsal import rehearse_steps
 from .run_access import RunAccess
 from .scan import scan
 from .scored_weights import ScoredWeights, WeightsOrigin
@@ -566,11 +567,11 @@ class Trainer:
                 as it is, or its average with `ema=`. A Trainer that was built again uses its run's latest.
         """
         checkpoint = self._weights.checkpoint_to_use(checkpoint)
-        scores = score(self.components, "test", dataset, self.using(checkpoint))
+        with self.paused():
+            scores = score(self.components, "test", dataset, self.using(checkpoint))
         is_earlier_stage = self.engine and self.engine.checkpointer.is_earlier_stage
-        if checkpoint is None and (
-            is_earlier_stage or self._weights.is_edited()
-        ):  # These are not the latest step's scores.
+        # The scores of edited weights, or of an earlier stage's, are not those of the latest step.
+        if checkpoint is None and (is_earlier_stage or self._weights.is_edited()):
             return scores
         at = self._origin.loaded if checkpoint is None else self._weights.own_run().folder.checkpoint(checkpoint)
         if at is None and self.engine and self.status.name != "failed":
@@ -631,6 +632,7 @@ class Trainer:
         with self.paused():
             with kept_generators(self.components.device):
                 require_held_out(self.components)
+                rehearse_steps(self.components)
                 rehearse(self.components, self.config.goal or Goal())
             return try_everything(self.components, self._origin.initialised, self.config.run_dir)
 

@@ -48,8 +48,8 @@ from ..loop.batches import DistributedBatches
 from ..loop.distributed import SINGLE_PROCESS, Distributed, launched
 from ..loop.evaluation import Evaluator
 from ..loop.goals import Goal, Monitor
-from ..loop.holders import is_users
-from ..loop.inventory import Inventory, Survey
+from ..loop.holders import Extras, is_users
+from ..loop.inventory import Inventory
 from trainlab.loop.kernels import (
     current_device,
     fix_cublas_workspace,
@@ -67,11 +67,13 @@ from ..loop.recording import Recorder, SampleRecorder
 from ..loop.results import Supervised, optional_targets
 from ..loop.schedules import Schedule, as_schedules
 from ..loop.step import TrainStep
+from ..loop.survey import Survey
 from ..metrics.base import Metric
 from ..metrics.previews import AudioPreviews
 from ..metrics.scorers import scorers_for
 from ..store.checkpoints import Keep
 from ..store.folder import RunFolder
+from ..store.weights import settle_quantized
 from ..torch_internals import is_compiled, uncompiled
 from ..trackers.plugin import Tracking
 from ..trackers.registry import as_trackers
@@ -183,6 +185,7 @@ class Components:
         self.device, self._format_1 = choose_device(config.device, config.model), _format_1_folder(config)
         self.optimizers = named_optimizers(config.optimizer)
         self.loss_module = config.loss_fn if isinstance(config.loss_fn, nn.Module) else None
+        self.extras = Extras(None if config.state is False else config.state)
         self._move_to_device()
         self._plain_step_fn = config.train_step or Supervised(config.loss_fn, self.keys)
         self.is_from_release = _is_from_release(config)
@@ -242,7 +245,7 @@ class Components:
         if self.source is None or not _may_reorder(self._plain_step_fn):
             return None
         windows = config.windows and (lambda window: [window])  # Its batches have been cut already.
-        roots = [config.loss_fn, config.train_step]
+        roots = [config.loss_fn, config.train_step, self.extras]
         return Evaluator("train", self.source, self.step_fn, (), windows, self.device, roots=roots)
 
     def _guard(self) -> GuardPlugin | None:
@@ -264,7 +267,7 @@ class Components:
     def _move_to_device(self) -> None:
         for module in (self.config.model, self.loss_module, self.config.baseline):
             if isinstance(module, nn.Module):
-                module.to(self.device)
+                settle_quantized(module.to(self.device))
         if self.device.type != "cpu":
             for optimizer in self.optimizers.values():
                 optimizer.load_state_dict(optimizer.state_dict())  # This moves its state to its parameters' device.
@@ -274,7 +277,7 @@ class Components:
         """A block in which the model runs as it does in training: on its own device, with the kernels asked for."""
         config, modules = self.config, []
         if self.device.type != "cpu":
-            roots = [config.model, config.loss_fn, config.train_step, config.valid_step, config.baseline]
+            roots = [config.model, config.loss_fn, config.train_step, config.valid_step, config.baseline, self.extras]
             modules = Survey(dict(enumerate(roots))).modules
         with (
             current_device(self.device),
@@ -296,7 +299,7 @@ class Components:
         if isinstance(step_fn, Supervised) and loss_fn is None:  # A library's model has the loss that it was made with.
             is_own = is_users(type(uncompiled(config.model)).__module__)
         if source is not None and is_own and not config.windows:
-            roots = [config.loss_fn, step_fn]
+            roots = [config.loss_fn, step_fn, self.extras]
             computed = PaddingCheck(computed, step_fn, uncompiled(config.model), roots, self.device, is_ctc(loss_fn))
             self.padding_checks[source] = computed
         return self._by_sample(computed, step_fn)
@@ -307,7 +310,9 @@ class Components:
             message = "With fullgraph=True, the model's own loss is one number: not by sample, nor weighed by tokens."
             warnings.warn(message, TrainlabWarning, stacklevel=1)
             return step_fn
-        return OwnLoss(step_fn, plain_fn, uncompiled(self.config.model), self.device) if is_own else step_fn
+        return (
+            OwnLoss(step_fn, plain_fn, uncompiled(self.config.model), self.device, self.extras) if is_own else step_fn
+        )
 
     def _source(self, data: Any, role: str, **options: Any) -> Source:
         source = make_source(data, role, **options)
@@ -343,7 +348,7 @@ class Components:
                 subset=one.subset or (config.valid_subset if role == "valid" else None),
             )
             scorers = scorers_for(config.metrics if one.metrics is None else one.metrics)
-            step, roots = one.step or step_fn, [config.loss_fn, one.step or config.valid_step or own]
+            step, roots = one.step or step_fn, [config.loss_fn, one.step or config.valid_step or own, self.extras]
             if not (one.collate_fn or config.valid_collate_fn or isinstance(one.dataset, DataLoader)):
                 self.inheriting.add(source)
             if _batches_several(one.dataset, one.batch_size or config.valid_batch_size or share):
@@ -424,7 +429,14 @@ class Components:
         if self.source and not inspect.isroutine(self.source.collate_fn):
             datasets["collate_fn"] = self.source.collate_fn
         return Inventory(
-            config.model, self.optimizers, config.loss_fn, config.train_step, plugins, datasets, self.device
+            config.model,
+            self.optimizers,
+            config.loss_fn,
+            config.train_step,
+            plugins,
+            datasets,
+            self.device,
+            self.extras,
         )
 
     def batches(self, dist: Distributed = SINGLE_PROCESS, share: Share | None = None) -> DistributedBatches:
@@ -457,4 +469,5 @@ class Components:
             Collapse.EVERY if self.guard else 0,
             state.inventory,
             float32_step_fn,
+            before_update=self.ema.before_update if self.ema else None,
         )

@@ -14,6 +14,7 @@ from ..deploy.runs import Export
 from ..hunt.replay import Outcome
 from ..run import Run
 from .opinions import features_of, vote_out_of_fold
+from .rehearsal import rehearse_for_scoring
 from .replay import past_batches, replay_step, sample_named
 from .scored_weights import ScoredWeights
 
@@ -45,6 +46,7 @@ class RunAccess:
     ) -> Outcome:
         """Compute a past step again while tracing its operations, and undo it."""
         with self._trainer.paused():
+            rehearse_for_scoring(self._trainer.components)
             return replay_step(self._trainer.components, step, batches, weights, carries, phase, rest)
 
     def features(self, run: Run, role: str, indexes: Sequence[int]) -> dict[int, Any]:

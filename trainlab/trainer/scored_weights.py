@@ -14,9 +14,9 @@ from typing import Any
 from ..data.seeds import kept_generators
 from ..errors import TrainlabError
 from ..loop.held_weights import held_by, switches_change_weights
-from ..loop.inventory import preserved
 from ..loop.logs import counting_steps
 from ..loop.modes import with_modes
+from ..loop.survey import preserved
 from ..run import Run
 from ..store.checkpoints import Checkpoint
 from ..store.folder import RunFolder

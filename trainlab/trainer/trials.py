@@ -28,14 +28,16 @@ from ..files import writing
 from ..loop.attempt import Attempt, Decision, NoGuard
 from ..loop.distributed import launched
 from ..loop.goals import Goal
-from ..loop.schedules import require_rates
+from ..loop.schedules import require_rates, set_rate
 from ..loop.scores import Scores
 from ..loop.step import NotFinite, Step
 from ..store.checkpoints import read_checkpoint, write_checkpoint
+from ..store.frozen import FrozenStore
 from .advice import refuse, training_mistakes
 from .build import Components
 from .engine import Engine
 from .lost_device import keeping_first_error
+from .rehearsal import rehearse_steps
 from .starting import initialise, materialise
 
 # %% ../../nbs/trainer/trials.ipynb #c1085cb1
@@ -61,6 +63,7 @@ def _trial(components: Components, initialised: bool) -> Iterator[Iterator[Step]
     """A block with the steps of a new run, after which everything is as it was."""
     with keeping_first_error(components.device), kept_generators(components.device), components.computing():
         materialise(components)
+        rehearse_steps(components)
         components = copy.copy(components)
         components.scaler, guard = copy.copy(components.scaler), _TrialGuard() if components.guard else None
         state = components.state([components.scaler] if components.scaler else [])
@@ -84,9 +87,11 @@ def try_everything(components: Components, initialised: bool = True, run_dir: An
         run_dir = Path(run_dir or "runs").expanduser().absolute()
         beside = next(folder for folder in (run_dir, *run_dir.parents) if folder.exists())
         with writing(run_dir), tempfile.TemporaryDirectory(dir=beside, prefix=".trainlab-check") as folder:
-            write_checkpoint(path := Path(folder, "check.pt"), components.state().state_dict())
+            path = Path(folder, "check.pt")
+            write_checkpoint(path, components.state().state_dict(FrozenStore(path.parent)))
             read_checkpoint(path)
-            return {**found, **scores, "checkpoint_mb": path.stat().st_size / 1e6}
+            size = sum(file.stat().st_size for file in path.parent.rglob("*.pt"))
+            return {**found, **scores, "checkpoint_mb": size / 1e6}
 
 # %% ../../nbs/trainer/trials.ipynb #43689b7d
 @dataclass
@@ -121,7 +126,7 @@ def sweep_lr(components: Components, start: float, end: float, steps: int, initi
         rates = [float(group.get("initial_lr", group["lr"])) for group in groups]
         for number, lr in enumerate(np.geomspace(start, end, steps).tolist(), 1):
             for group, rate in zip(groups, rates, strict=True):
-                group["lr"] = lr * (rate / rates[0] if rates[0] else 1)
+                set_rate(group, lr * (rate / rates[0] if rates[0] else 1))
             try:
                 loss = next(taken).loss
             except NotFinite:
