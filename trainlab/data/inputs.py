@@ -77,7 +77,7 @@ class Keys:
         return args, kwargs | padding_arguments(self.parameters, args, kwargs), target
 
     def _split(self, data: Any) -> tuple[Sequence[Any], dict[str, Any], Any]:
-        fields = None if type(data) is list or isinstance(data, PackedSequence) else named_fields(data)
+        fields = None if type(data) in (list, tuple) or isinstance(data, PackedSequence) else named_fields(data)
         if fields is not None and (isinstance(data, Mapping) or self._asks_for(fields)):
             return self._by_name(fields, isinstance(data, Mapping))
         if isinstance(data, tuple | list) and not isinstance(data, PackedSequence):

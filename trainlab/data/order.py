@@ -252,10 +252,11 @@ class NotIndexes(Exception):
     """A batch sampler never ends, or gives keys that are not whole numbers."""
 
 
-def _as_index(index: Any) -> int:
-    if isinstance(index, str):
-        raise TypeError(f"The key {index!r} is text, and not an index.")
-    return int(index)
+def _as_indexes(batch: Iterable[Any]) -> list[int]:
+    keys = list(batch)
+    if any(issubclass(kind, str) for kind in {*map(type, keys)}):
+        raise TypeError("The keys are text, and not indexes.")
+    return [*map(int, keys)]
 
 
 class SamplerOrder:
@@ -285,7 +286,7 @@ class SamplerOrder:
                 torch.empty((), dtype=torch.int64).random_(generator=loader.generator)  # torch draws its workers' seed
             most = None if length_of(self.batch_sampler) is not None else 10 * len(loader.dataset) + 1000
             try:
-                found = [[*map(_as_index, batch)] for batch in itertools.islice(batches, most)]
+                found = [*map(_as_indexes, itertools.islice(batches, most))]
             except TypeError:
                 raise NotIndexes from None
         if len(found) == most:

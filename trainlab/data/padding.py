@@ -7,6 +7,7 @@ __all__ = ['Padding', 'padding_of', 'pad_collate', 'lengths_of', 'times_asked', 
            'real_elements', 'holds_padding', 'unpadded']
 
 # %% ../../nbs/data/padding.ipynb #91e99050
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from numbers import Number
 from typing import Any, NamedTuple
@@ -35,7 +36,10 @@ def padding_of(tensor: Any) -> Padding | None:
 
 def _is_sequence(items: list[Any], top: bool) -> bool:
     """Whether `items` are lists of numbers. As whole items, short ones of one length are rather fields."""
-    if not all(isinstance(item, list) and all(isinstance(leaf, Number) for leaf in leaves_of(item)) for item in items):
+    if not all([isinstance(item, list) for item in items]):
+        return False
+    kinds = {*map(type, itertools.chain(*items))}
+    if not (kinds <= {int, float} or all([issubclass(kind, Number) for kind in {*map(type, leaves_of(items))}])):
         return False
     alike = len({len(item) for item in items}) == 1
     nested = any(isinstance(part, list) for part in items[0])
@@ -43,6 +47,11 @@ def _is_sequence(items: list[Any], top: bool) -> bool:
 
 
 def _padded(tensors: list[Tensor], value: float) -> Tensor:
+    if len({(tensor.shape, tensor.dtype) for tensor in tensors}) == 1:
+        padded = torch.stack(tensors).contiguous()
+        if padded.ndim > 1:
+            setattr(padded, PADDING, Padding([tuple(padded.shape[1:])] * len(tensors), 1 if padded.ndim == 2 else None))
+        return padded
     tensors = [one if one.numel() else one.to(max(tensors, key=Tensor.numel).dtype) for one in tensors]
     shapes = [tuple(tensor.shape) for tensor in tensors]
     if len({*map(len, shapes)}) > 1:
@@ -63,14 +72,13 @@ def _pad(items: list[Any], value: float, name: Any = None, top: bool = False) ->
     first = items[0]
     if isinstance(first, Tensor | np.ndarray) or _is_sequence(items, top):
         try:
-            tensors = [torch.as_tensor(item) for item in items]
+            tensors = [item if isinstance(item, Tensor) else torch.as_tensor(item) for item in items]
         except (TypeError, ValueError):  # arrays of text, or lists of lists that differ in length
             return items
-        longest = max(tensors, key=Tensor.numel)
-        ignored = name == "labels" and longest.dtype in (torch.int64, torch.int32)
+        ignored = name == "labels" and max(tensors, key=Tensor.numel).dtype in (torch.int64, torch.int32)
         return _padded(tensors, -100 if ignored else value)
     if (fields := named_fields(first)) is not None:
-        each = [named_fields(item) or {} for item in items]
+        each = items if type(first) is dict else [named_fields(item) or {} for item in items]
         return with_fields(first, {key: _pad([own[key] for own in each], value, key) for key in fields})
     if isinstance(first, tuple | list):
         ragged = len({len(item) for item in items}) > 1 or (not top and all(isinstance(one, str) for one in first))
@@ -143,18 +151,18 @@ def mask_of(padded: Tensor, axis: int | None = None) -> Tensor:
 
 def settle_axes(data: Any, like: Callable[[], Any]) -> None:
     """Give the padded tensors of `data` whose time axis is not known that of their match in the batch `like()`."""
-    own = [leaf for leaf in leaves_of(data) if padding_of(leaf)]
-    if any(padding_of(leaf).axis is None for leaf in own):  # type: ignore[union-attr]
+    padded = [leaf for leaf in leaves_of(data) if isinstance(leaf, Tensor) and PADDING in vars(leaf)]
+    if None in [vars(leaf)[PADDING].axis for leaf in padded]:
         others = filter(None, map(padding_of, leaves_of(like())))
-        for leaf, other in zip(own, others, strict=False):
+        for leaf, other in zip(padded, others, strict=False):
             if (padding := vars(leaf)[PADDING]).axis is None:
                 setattr(leaf, PADDING, padding._replace(axis=other.axis))
 
 # %% ../../nbs/data/padding.ipynb #31b2da98
 def has_padding(tensor: Any) -> bool:
     """Whether any sample of a tensor is shorter than the tensor."""
-    padding = padding_of(tensor)
-    return padding is not None and any(shape != tensor.shape[1:] for shape in padding.shapes)
+    padding = vars(tensor).get(PADDING) if isinstance(tensor, Tensor) else None
+    return padding is not None and padding.shapes.count(tuple(tensor.shape[1:])) < len(padding.shapes)
 
 
 def real_elements(padded: Tensor) -> Tensor:

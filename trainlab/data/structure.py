@@ -67,6 +67,9 @@ def map_leaves(function: Callable[[Any], Any], data: Any, is_leaf: Callable[[Any
     return function(data)
 
 
+_LEAVES = (Tensor, str, int, float)
+
+
 def leaves_of(data: Any) -> list[Any]:
     """Everything inside the containers of `data`, in order."""
     if isinstance(data, Tensor):
@@ -74,9 +77,10 @@ def leaves_of(data: Any) -> list[Any]:
     children = data if isinstance(data, tuple | list) else named_fields(data)
     if children is None:
         return [data]
-    return [
-        leaf for child in (children.values() if isinstance(children, dict) else children) for leaf in leaves_of(child)
-    ]
+    leaves = []
+    for child in children.values() if isinstance(children, dict) else children:
+        leaves += [child] if isinstance(child, _LEAVES) else leaves_of(child)
+    return leaves
 
 # %% ../../nbs/data/structure.ipynb #89568a2a
 CPU = torch.device("cpu")
@@ -108,6 +112,11 @@ def to_device(data: Any, device: torch.device) -> Any:
         data: A tensor, or lists, tuples, dicts or dataclasses of them.
         device: Where they are to be, such as `output.device`.
     """
+
+    if device == CPU and type(data) in (list, tuple, dict):
+        leaves = data.values() if type(data) is dict else data
+        if all([type(leaf) is Tensor and leaf.is_cpu for leaf in leaves]):
+            return type(data)(data)
 
     def moved(leaf: Any) -> Any:
         if device.type == "cuda" and _pinnable(leaf):
