@@ -19,9 +19,9 @@ import torch
 from torch.optim import lr_scheduler
 
 from ..data.batches import collated
+from ..data.digests import sample_statistics
 from ..data.padding import pad_collate
 from ..data.seeds import kept_generators
-from ..data.sources import sample_statistics
 from ..data.structure import copied_items, select_rows
 from ..data.traces import generators_of, without_trace
 from ..errors import TrainlabError, TrainlabWarning

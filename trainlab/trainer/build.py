@@ -10,7 +10,7 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
@@ -24,6 +24,7 @@ from ..data.classes import ClassRule
 from ..data.hub import collate_for
 from ..data.inputs import Keys, parameters_of
 from ..data.labels import classes_of
+from ..data.loading import Loader
 from ..data.names import as_stored
 from ..data.order import Cursor
 from ..data.seeds import kept_generators
@@ -314,6 +315,15 @@ class Components:
         options["by_position"] = self._by_position
         options["collate_fn"] = collate_for(config.train, config.collate_fn, self.keys)
         return make_source(config.train, "train", workers=config.num_workers, weights=config.sample_weights, **options)
+
+    @contextmanager
+    def keeping_workers(self) -> Iterator[None]:
+        """A block in which loader workers last from one epoch or validation to the next, where that is safe."""
+        with ExitStack() as stack:
+            for source in [self.source, *(validator.source for validator in self.validators)]:
+                if isinstance(source, Loader):
+                    stack.enter_context(source.keeping_workers(may_change=bool(self.users_plugins)))
+            yield
 
     def evaluators(self, given: Any, role: str, workers: int | None = None, seed: int | None = None) -> list[Evaluator]:
         """An evaluator for each set of a `valid` or `test` option."""

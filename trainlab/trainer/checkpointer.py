@@ -20,6 +20,7 @@ import yaml
 from ..data.labels import classes_of
 from ..data.loading import Loader, tell_epoch
 from ..data.order import Cursor
+from ..data.streams import Stream
 from ..errors import TrainlabError, TrainlabWarning, format_names
 from ..files import write_atomic
 from ..loop.goals import Goal
@@ -369,6 +370,9 @@ class Checkpointer:
         is_checked = self.to_goal and not self.finished and "train" not in self.components.config.allow_changes
         if resumed and isinstance(state.source, Loader) and is_checked:
             _require_grown_size(state.source, resumed.get("data", {}).get("size"), self.declared, state.cursor)
+        if isinstance(state.source, Stream):
+            state.source.may_begin_again = "train" in self.components.config.allow_changes
+            state.source.counts_epochs = self.goal.epochs is not None
         if not self.is_saved:
             self.save()
 

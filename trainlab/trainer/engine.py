@@ -231,6 +231,7 @@ class Engine:
                     counting_steps(lambda: state.step),
                     torch_threads(self.checkpointer.threads),
                     self.components.computing(),
+                    self.components.keeping_workers(),
                 ):
                     with generators_turn:
                         self._begin()
