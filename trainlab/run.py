@@ -218,7 +218,7 @@ class Run:
     @property
     def _access(self) -> Any:
         """The `RunAccess` of that trainer."""
-        return self.own_trainer()._for_runs
+        return self.own_trainer()._for_runs  # noqa: SLF001
 
     def attach(self, trainer: Any) -> Self:
         """Take the model and the datasets from a trainer, and return this run. A recipe's run does not need that.

@@ -154,7 +154,7 @@ class _Turns(threading.local):
             with self.interlude():
                 pass
 
-    def _after_fork(self) -> None:
+    def after_fork(self) -> None:
         """A child process has none of the threads that the locks were held by or wanted by."""
         self._watch(False)
         _Turns.shared, self.watcher, self._keep = _Shared(), None, None
@@ -166,7 +166,7 @@ class _Turns(threading.local):
 
 generators_turn = _Turns()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=generators_turn._after_fork)
+    os.register_at_fork(after_in_child=generators_turn.after_fork)
 
 # %% ../../nbs/data/turns.ipynb #880eb58b
 class LendingLock:

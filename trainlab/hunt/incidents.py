@@ -99,7 +99,7 @@ class Incident:
         """Compute the step again, changing nothing. The outcome has `loss`, `where`, `output`, `layers` and more."""
         if not self.batches:
             raise TrainlabError(f"Incident {self.id} has no stored batch to replay.")
-        stored, access = self._stored, self.run._access
+        stored, access = self._stored, self.run._access  # noqa: SLF001
         weights, rest = stored.get("weights"), stored.get("rest")
         if weights is None:
             rest = read_checkpoint(

@@ -110,7 +110,7 @@ class Recipe(ABC):
         Args:
             run: A run of this recipe.
         """
-        return (run.trainer or self.trainer_of(run))._for_runs.export_options()
+        return (run.trainer or self.trainer_of(run))._for_runs.export_options()  # noqa: SLF001
 
     def finish(self, trainer: "tl.Trainer", run: "tl.Run") -> str:
         """Do whatever follows a finished run. Returns text for the command line to print.
