@@ -13,6 +13,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
+from queue import SimpleQueue
 from types import FrameType
 from typing import Any
 
@@ -20,21 +21,23 @@ from ..data.turns import generators_turn
 from ..errors import TrainlabError
 
 # %% ../../nbs/trainer/cells.ipynb #32ae23e4
-_WAITS = {"sleep", "select", "poll", "control", "waitpid", "system", "pause", "input", "_accept", "acquire", "join"}
+_WAITS = {"sleep", "select", "poll", "control", "waitpid", "system", "pause", "input", "_accept"}
+_MAYBE_WAITS = {*_WAITS, "acquire", "join", "get"}
 _BRIEF_WAITS = {"OutStream.flush", "Thread.start"}
+_Lock = type(threading.Lock())
 
 
 def _is_waiting(frame: FrameType, function: Any) -> bool:
     """Whether a built-in function with one of those names, which `frame` is about to call, waits."""
-    owner, caller = function.__self__, frame.f_code.co_qualname
-    if function.__name__ == "acquire":
-        callers = [outer.f_code.co_qualname for outer, _ in islice(traceback.walk_stack(frame), 3)]
-        may_wait = caller == "Condition.wait" or callers[:2] == ["Thread._wait_for_tstate_lock", "Thread.join"]
-        return may_wait and owner.locked() and _BRIEF_WAITS.isdisjoint(callers)
-    if function.__name__ == "join":  # Python 3.13 joins a thread in this way.
-        return caller == "Thread.join"
-    module = function.__module__ or type(owner).__module__
-    return module.partition(".")[0] in sys.stdlib_module_names or caller == "socket.accept"
+    name, owner, caller = function.__name__, function.__self__, frame.f_code.co_qualname
+    if name in _WAITS:
+        module = function.__module__ or type(owner).__module__
+        return module.partition(".")[0] in sys.stdlib_module_names
+    if name != "acquire":  # From Python 3.13 on, a thread is joined without a lock.
+        return isinstance(owner, SimpleQueue) or caller == "Thread.join"
+    callers = [outer.f_code.co_qualname for outer, _ in islice(traceback.walk_stack(frame), 3)]
+    may_wait = caller == "Condition.wait" or callers[:2] == ["Thread._wait_for_tstate_lock", "Thread.join"]
+    return may_wait and isinstance(owner, _Lock) and owner.locked() and _BRIEF_WAITS.isdisjoint(callers)
 
 # %% ../../nbs/trainer/cells.ipynb #27c9d003
 _SHARING_MODULES = {"__main__", "trainlab.run", "trainlab.trainer.api"}
@@ -79,7 +82,7 @@ class _Cell(threading.local):
         elif event != "c_call":
             if frame.f_globals.get("__name__") in _SHARING_MODULES:
                 self._share()
-        elif function.__name__ in _WAITS and _is_waiting(frame, function):
+        elif function.__name__ in _MAYBE_WAITS and _is_waiting(frame, function):
             self.waiting_in = frame
             generators_turn.let_go()
 
