@@ -7,7 +7,7 @@ __all__ = ['Ending', 'Outages']
 
 # %% ../../nbs/loop/outages.ipynb #0afb5fe8
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
@@ -28,16 +28,23 @@ from ..store.secrets import scrubbed
 _NEIGHBOURS = 64
 
 
-def _reload_neighbours(loader: Loader, log: ReadLog, index: int, epoch: int) -> Iterator[Failure | None]:
-    """For each of the samples near `index` that loaded before and are still in use: how it fails now, or None."""
-    for neighbour in log.nearest(index, _NEIGHBOURS):
-        if neighbour < len(loader.dataset) and not log.is_left_out(name := loader.naming.name(neighbour)):
-            try:
-                loader.item(neighbour, epoch)
-            except Exception as error:
-                yield Failure.of(neighbour, name, error)
-            else:
-                yield None
+def _failure_now(loader: Loader, index: int, epoch: int) -> Failure | None:
+    """How a sample fails now. It loaded with this epoch's crop or the last one's, so both are tried."""
+    for tried_epoch in {epoch, max(epoch - 1, 0)}:
+        try:
+            loader.item(index, tried_epoch)
+            return None
+        except Exception as error:
+            failure = Failure.of(index, loader.naming.name(index), error)
+    return failure
+
+
+def _reload_neighbours(loader: Loader, log: ReadLog, index: int, epoch: int) -> list[Failure | None]:
+    """The same for each of the samples near `index` that loaded before and are still in use."""
+    neighbours = (other for other in log.nearest(index, _NEIGHBOURS) if other < len(loader.dataset))
+    in_use = [other for other in neighbours if not log.is_left_out(loader.naming.name(other))]
+    with restored_generators(), torch_threads(1):
+        return [_failure_now(loader, other, epoch) for other in in_use]
 
 # %% ../../nbs/loop/outages.ipynb #5623a926
 Ending = Literal["back", "sample's", "put off"]
@@ -126,10 +133,9 @@ class Outages:
         source = self.batches.source
         if not isinstance(source, Loader) or (self._last_good and not failure.os_error):
             return False
-        with restored_generators(), torch_threads(1):
-            outcomes = [*_reload_neighbours(source, self.log, failure.index, self.state.epoch)]
+        outcomes = _reload_neighbours(source, self.log, failure.index, self.state.epoch)
         others = [other for other in outcomes if other and other.name != failure.name]
-        # A neighbour may get another crop than it had, so any other kind of error counts only if all have it.
+        # An error that is not the system's may be a neighbour's own, so it counts only if all of them have one.
         return any(other.os_error for other in others) or 0 < len(others) == len(outcomes)
 
     def _look_at_batch(self) -> _Wait | None:
