@@ -37,7 +37,16 @@ from ..data.sources import Source, without_names
 from ..data.structure import to_device
 from ..errors import TrainlabError, format_names
 from .distributed import SINGLE_PROCESS, Distributed
-from .faults import Fault, Results, failed_in, fault_of, garbled_rows, losses_by_name, with_nan_counted
+from trainlab.loop.faults import (
+    Fault,
+    Results,
+    failed_in,
+    fault_of,
+    garbled_rows,
+    losses_by_name,
+    plainly_finite,
+    with_nan_counted,
+)
 from .inventory import evaluating
 from .logs import Logged, listening
 from .losses import Loss, as_loss
@@ -345,25 +354,27 @@ class Evaluator:
     def _score_batch(self, model: nn.Module, loaded: Loaded, scores: Scores, done: _Pass) -> None:
         """Count a batch, such that a sample which cannot be scored neither raises nor takes its batch-mates along."""
 
-        def run(samples: Loaded) -> Results:
+        def run(samples: Loaded, results: Results | None = None) -> Results:
             def run_again() -> Results:
                 with evaluating(model, *self.roots, undo_all=True), Logged():
                     return list(self.results(model, samples))
 
-            return with_nan_counted(model, list(self.results(model, samples)), run_again)
+            return with_nan_counted(model, results or list(self.results(model, samples)), run_again)
 
         found: Results = []
-        error, faults = None, dict[int, Fault]()
+        error, faults, is_sound = None, dict[int, Fault](), False
         try:
-            found = run(loaded)
+            found = list(self.results(model, loaded))
+            is_sound = plainly_finite(found)
+            found = found if is_sound else run(loaded, found)
         except TrainlabError:
             raise
         except (RuntimeError, ValueError) as raised:
-            error = raised
+            found, error = [], raised
         for batch, result in found[:1] if self.may_reorder and done.reordered is None else ():
             if (size := len(batch.indexes)) > 1 and row_values(result, size) is not None:
                 done.reordered = self.reorders(model, batch)
-        if error or failed_in(found):
+        if error or (not is_sound and failed_in(found)):
             with evaluating(model, *self.roots, undo_all=True), Logged():
                 for index in _suspects(loaded, found):
                     alone = self.source.load(loaded.request, loaded.rows_without(loaded.names.keys() - {index}))
@@ -402,7 +413,7 @@ class Evaluator:
                 weights = None if loss.weights is None else loss.weights.cpu().double()
                 reasons = [fault.reason] * (name in fault.unscorable)
                 scores.add(f"{self.prefix}/{name}", names, loss.values.cpu().double(), weights, reasons * len(names))
-            if result.loss.values.shape == (len(batch.indexes),):
+            if values.shape == (len(batch.indexes),):
                 scores.losses.append((self.prefix, replace(batch, data=None), result.loss.values.float().cpu().numpy()))
                 if not self.windows and (votes := votes_on_device(result, len(batch.indexes))) is not None:
                     scores.votes[self.prefix, tuple(batch.indexes)] = votes.tolist()

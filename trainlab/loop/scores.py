@@ -87,18 +87,21 @@ class Scores(dict[str, float]):
             np.full(len(values), len(samples) / max(len(values), 1)) if weights is None else np.asarray(weights, float)
         )
         good = np.isfinite(values)
+        is_whole = good.all()
         if len(values) == len(samples):
             self.per_sample[name].append((samples, values))
             self.sample_weights[name].append(weights)
-            for row in np.flatnonzero(~good).tolist():
+            for row in () if is_whole else np.flatnonzero(~good).tolist():
                 reason = reasons[row] if reasons else None
                 (self.leave_out if reason else self.spoil)(name, [samples[row]], reason or f"it is {values[row]}")
-        elif not good.all():
+        elif not is_whole:
             reason = next(filter(None, reasons), None)
             (self.leave_out if reason else self.spoil)(name, samples, reason or "it is not finite for its batch")
             good[:] = False
-        weight = float(weights[good].sum())
-        self.add_mean(name, float((values[good] * weights[good]).sum()) / weight if weight else 0.0, weight)
+        if not is_whole:
+            values, weights = values[good], weights[good]
+        weight = float(weights.sum())
+        self.add_mean(name, float((values * weights).sum()) / weight if weight else 0.0, weight)
 
     def leave_out(self, name: str, samples: Collection[str], reason: str) -> None:
         """Leave samples out of a mean, because no model could be scored on them.
