@@ -13,10 +13,12 @@ def signing_key_outside_the_home(tmp_path_factory):
         yield
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
-    for mark in item.iter_markers("gpus"):
-        import torch
+    import torch
 
+    torch.manual_seed(0)  # Otherwise each Trainer would take a fresh seed.
+    for mark in item.iter_markers("gpus"):
         if torch.cuda.device_count() < mark.args[0]:
             pytest.skip(f"needs {mark.args[0]} CUDA devices")
 

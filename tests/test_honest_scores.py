@@ -48,7 +48,9 @@ def test_a_loss_that_passes_over_nan_does_not_excuse_the_model():
     model, metrics = Changing(lambda inputs: inputs.where(inputs < 5, torch.nan)), [error]
     assert trainer_of(model, error, samples[:2], metrics=metrics).validate() == {"valid/loss": 1, "valid/error": 1}
     scores = trainer_of(model, error, samples, metrics=metrics).validate()
-    assert math.isnan(scores["valid/loss"]) and scores.spoiled["valid/error"] == {"2"}
+    assert (
+        math.isnan(scores["valid/loss"]) and math.isnan(scores["valid/error"]) and "2" in scores.spoiled["valid/error"]
+    )
 
 
 def test_a_muted_clip_spoils_a_metric_of_the_users_own_class():

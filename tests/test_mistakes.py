@@ -205,7 +205,9 @@ def test_a_model_may_hear_the_padding(tmp_path, place, loss_fn):
 
 def test_batches_that_are_never_padded_are_not_refused(tmp_path):
     alike = DataLoader(clips([5, 5, 9, 9]), batch_sampler=[[0, 1], [2, 3]], collate_fn=tl.pad_collate)
-    assert padded_trainer(tmp_path, "loss_fn", COUNTING[0], train=alike, valid_batch_size=1).fit(1).step == 2
+    model, options = Hearing(), {"train": alike, "valid": clips(), "valid_batch_size": 1, "progress": False}
+    trainer = tl.Trainer(model, COUNTING[0], torch.optim.SGD(model.parameters(), 0.1), run_dir=tmp_path, **options)
+    assert trainer.fit(1).step == 2
 
 
 def padded_by_hand(items):
@@ -364,7 +366,7 @@ def contrastive(output, target):
         (lambda output, target: functional.cross_entropy(output, target), nn.Identity, False),
         (lambda output, target: by_token(output, target).sum(), nn.Identity, False),
         (lambda output, target: output.square().mean().sqrt(), nn.Identity, False),
-        (lambda output, target: {"a": weighted(output, target), "b": output.square().mean((1, 2))}, nn.Identity, False),
+        (lambda output, target: {"a": weighted(output, target), "b": output.square().mean((1, 2))}, nn.Identity, True),
         (contrastive, nn.Identity, False),
         (nn.CrossEntropyLoss(), nn.BatchNorm1d, False),
     ],

@@ -46,7 +46,10 @@ def test_presets_resume_export_and_predict(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path / "runs")
     run = tl.Run.open("pitch")
     assert (run.step, run.model()[0].out_features) == (200, 64)
-    unbroken = tl.recipe(name.replace("pitch.py", "../pitch.py"), config="wide", run_dir="unbroken").fit()
+    first_schedule = {"scheduler.steps": 100}  # A resume keeps the schedule that the run began with.
+    unbroken = tl.recipe(
+        name.replace("pitch.py", "../pitch.py"), first_schedule, config="wide", run_dir="unbroken"
+    ).fit()
     assert run.weights("latest")["0.weight"].equal(unbroken.weights("latest")["0.weight"])
     missing = captured("predict", "pitch", "../hum.wav", "absent.wav", "--json")
     assert (missing.status, json.loads(missing.out)) == (2, {"../hum.wav": "low", "absent.wav": None})

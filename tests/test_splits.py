@@ -323,4 +323,5 @@ def test_a_user_splits_a_manifest_shards_or_paths(tmp_path):
 
     paths = [tmp_path / f"{number}.wav" for number in range(12)]
     parts = tl.split(paths, valid=paths[:2])
-    assert parts.train == paths[2:] and "The valid set was given" in str(parts)
+    assert parts.train == paths[2:11] and "The valid set was given" in str(parts)
+    assert parts.test == paths[11:] and "read from rows.csv" in str(parts)  # That table lies beside the files.

@@ -41,9 +41,10 @@ def require_agreement(train: Any, options: Mapping[str, Any]) -> None:
     for name, loaders_value in _settings_of(train).items():
         if options.get(name, loaders_value) != loaders_value:
             other_way = " For validation, pass valid_batch_size=." if name == "batch_size" else ""
+            setting = "a batch_sampler or batches of its own" if loaders_value is None else f"{name}={loaders_value}"
             raise TrainlabError(
-                f"{name}={options[name]} would have no effect, because train is a DataLoader with {name}="
-                f"{loaders_value}. Set it on the DataLoader alone, or pass the DataLoader's dataset.{other_way}"
+                f"{name}={options[name]} would have no effect, because train is a DataLoader with {setting}. "
+                f"Set it on the DataLoader alone, or pass the DataLoader's dataset.{other_way}"
             )
 
 # %% ../../nbs/data/own_batches.ipynb #d4fa0648
