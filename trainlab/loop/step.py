@@ -290,6 +290,7 @@ class TrainStep:
     float32_step_fn: Callable[..., Any] | None = None  # if the other computes in half precision
     in_float32: bool = False  # whether that one is used just now
     while_computing: Callable[[], object] | None = None  # work for the host, before it waits for a step's one phase
+    before_update: Callable[[], object] | None = None  # called just before the optimizers of a phase step
 
     def __post_init__(self) -> None:
         self.inventory = self.inventory or Inventory(self.model, self.optimizers, device=self.device)
@@ -315,6 +316,8 @@ class TrainStep:
         """Clip the gradients of a phase, to `limit` too if there is one, and step its optimizers."""
         self.commits += 1
         self.inventory.before_commit(phase.optimizers)
+        if self.before_update:
+            self.before_update()
         if self.clip_norm is not None or limit is not None:
             _clip_norm(phase, self.clip_norm, limit, self.optimizers)
         if self.clip_value is not None:

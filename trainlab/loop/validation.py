@@ -14,10 +14,10 @@ from torch import nn
 
 from ..errors import format_names
 from .evaluation import Evaluator
-from .inventory import evaluating
 from .plugins import Status, TrainState
 from .reading import ReadLog
 from .scores import Scores, UnscoredError
+from .survey import evaluating
 from .triggers import Every, Interval, Trigger
 from ..store.history import INCOMPLETE
 from ..store.sample_scores import add_sample_scores
@@ -50,6 +50,8 @@ def evaluate(state: TrainState, evaluators: Sequence[Evaluator]) -> Scores:
     state.record(scores)
     if state.writer:
         state.writer.add_findings(scores.problems, scores.matrices)
+        for name, sample, _ in (problem for problem in scores.problems if problem.name.endswith("/loss")):
+            state.writer.add("causes", name, sample, scores.causes.get((name, sample), "value"))
         state.writer.add_counts(scores.coverage())
         _record_samples(state.writer, scores)
     state.timer.lap("validation")
@@ -162,7 +164,11 @@ class Validator:
         state = self.state
         state.previewed_at = state.step
         if state.dist.is_main:
-            with state.inventory.preserved(), state.averaged(), evaluating(state.model, state.loss_module):
+            with (
+                state.inventory.preserved(),
+                state.averaged(),
+                evaluating(state.model, state.loss_module, state.inventory.extras),
+            ):
                 state.call_hook("on_preview")
 
 # %% ../../nbs/loop/validation.ipynb #712f1d76

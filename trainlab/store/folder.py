@@ -23,8 +23,15 @@ import yaml
 
 from ..errors import TrainlabError, format_names
 from ..files import patiently, strict_json, write_atomic, writing
-from .checkpoints import Checkpoint, DamagedCheckpoint, Keep, checkpoints_in, read_checkpoint, weights_in
-from .frozen import frozen_file
+from trainlab.store.checkpoints import (
+    Checkpoint,
+    DamagedCheckpoint,
+    Keep,
+    checkpoints_in,
+    frozen_file,
+    read_checkpoint,
+    weights_in,
+)
 from .history import INCOMPLETE, History, Lineage
 from .links import links_out, other_holder, place_of
 from .pruning import parents_in, read_facts
@@ -53,6 +60,13 @@ def _leaves(value: Any) -> Iterator[Any]:
             yield from _leaves(inner)
     else:
         yield value
+
+
+def _converted(about: dict[str, Any]) -> dict[str, Any]:
+    """What `run.json` holds, in today's format. The next `describe` stores that, so reading changes no folder."""
+    if about["trainlab_format"] == 1:  # Its history, and its user's exclusion lists, know samples by their places.
+        return about | {"trainlab_format": 2, "names_by_position": True}
+    return about
 
 
 def _owner_of(checkpoints: Path) -> dict[str, Any]:
@@ -92,7 +106,7 @@ class RunFolder:
             raise TrainlabError(f"{path} is damaged or was not written by trainlab ({error!r}).") from None
         if later:
             raise TrainlabError(f"{self.path} has format {about['trainlab_format']}, and needs a newer trainlab.")
-        return about
+        return _converted(about)
 
     def options(self) -> dict[str, Any]:
         """What `options.yaml` holds."""
@@ -259,9 +273,9 @@ class RunFolder:
         return self.about()["status"]
 
     @property
-    def names_by_position(self) -> bool:
-        """Whether the run names the samples of a `Subset` by their places in that, as one begun in format 1 does."""
-        return self.exists() and (self.about()["trainlab_format"] == 1 or self.about().get("names_by_position", False))
+    def began_in_format_1(self) -> bool:
+        """Whether the run keeps the names of samples and the previews that format 1 gave it."""
+        return self.exists() and self.about().get("names_by_position", False)
 
     def keep_exclusions(self, names: Collection[str]) -> None:
         """Say which names the `exclude` option now leaves out."""
@@ -275,9 +289,7 @@ class RunFolder:
         return {*json.loads(path.read_bytes())} if path.is_file() else set()
 
     def migrate(self) -> None:
-        """Bring a run of an earlier format up to date. Only the holder of the lock may."""
-        if self.about()["trainlab_format"] < FORMAT:
-            self.describe(trainlab_format=FORMAT, names_by_position=True)
+        """Bring the history of an earlier release up to date. Only the holder of the lock may."""
         self.history.create()
 
     def has_trained(self) -> bool:
@@ -353,7 +365,7 @@ class RunFolder:
         """The files of some checkpoints, and before them those of their frozen weights."""
         facts = read_facts(self.path / "checkpoints") if (self.path / "checkpoints" / "frozen").is_dir() else {}
         names = {at: facts[at].frozen for at in checkpoints if at in facts}
-        shared = {frozen_file(self.file(at), name) for at, name in names.items() if name}
+        shared = {frozen_file(self.path / "checkpoints", name) for name in names.values() if name}
         return [*sorted(shared), *map(self.file, checkpoints)]
 
 # %% ../../nbs/store/folder.ipynb #ca256dca

@@ -10,7 +10,7 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
@@ -24,7 +24,8 @@ from ..data.classes import ClassRule
 from ..data.hub import collate_for
 from ..data.inputs import Keys, parameters_of
 from ..data.labels import classes_of
-from ..data.names import as_stored
+from ..data.loading import Loader
+from ..data.names import Naming, as_stored
 from ..data.order import Cursor
 from ..data.seeds import kept_generators
 from ..data.shares import Share
@@ -47,8 +48,8 @@ from ..loop.batches import DistributedBatches
 from ..loop.distributed import SINGLE_PROCESS, Distributed, launched
 from ..loop.evaluation import Evaluator
 from ..loop.goals import Goal, Monitor
-from ..loop.holders import is_users
-from ..loop.inventory import Inventory, Survey
+from ..loop.holders import Extras, is_users
+from ..loop.inventory import Inventory
 from trainlab.loop.kernels import (
     current_device,
     fix_cublas_workspace,
@@ -66,11 +67,13 @@ from ..loop.recording import Recorder, SampleRecorder
 from ..loop.results import Supervised, optional_targets
 from ..loop.schedules import Schedule, as_schedules
 from ..loop.step import TrainStep
+from ..loop.survey import Survey
 from ..metrics.base import Metric
 from ..metrics.previews import AudioPreviews
 from ..metrics.scorers import scorers_for
 from ..store.checkpoints import Keep
 from ..store.folder import RunFolder
+from ..store.weights import settle_quantized
 from ..torch_internals import is_compiled, uncompiled
 from ..trackers.plugin import Tracking
 from ..trackers.registry import as_trackers
@@ -85,10 +88,12 @@ def eval_sets(given: Any, role: str) -> dict[str, EvalSet]:
     return {prefix: one if isinstance(one, EvalSet) else EvalSet(one) for prefix, one in named.items()}
 
 
-def _names_by_position(config: TrainerConfig) -> bool:
-    with suppress(TrainlabError):  # opening the run will say what is wrong with it
-        return bool(config.run_dir and config.resume and RunFolder(config.run_dir).names_by_position)
-    return False
+def _format_1_folder(config: TrainerConfig) -> RunFolder | None:
+    """The folder of the run to be resumed, if that was begun in format 1."""
+    with suppress(TrainlabError):  # Opening the run will say what is wrong with it.
+        if config.run_dir and config.resume and (folder := RunFolder(config.run_dir)).began_in_format_1:
+            return folder
+    return None
 
 
 def _is_from_release(config: TrainerConfig) -> bool:
@@ -177,9 +182,10 @@ class Components:
         if config.deterministic:
             fix_cublas_workspace()
         self.config, self.keys = config, Keys(config.input_keys, config.target_key, parameters_of(config.model))
-        self.device, self._by_position = choose_device(config.device, config.model), _names_by_position(config)
+        self.device, self._format_1 = choose_device(config.device, config.model), _format_1_folder(config)
         self.optimizers = named_optimizers(config.optimizer)
         self.loss_module = config.loss_fn if isinstance(config.loss_fn, nn.Module) else None
+        self.extras = Extras(None if config.state is False else config.state)
         self._move_to_device()
         self._plain_step_fn = config.train_step or Supervised(config.loss_fn, self.keys)
         self.is_from_release = _is_from_release(config)
@@ -204,7 +210,7 @@ class Components:
         relabel(sources, self.review, classes_of(config.train), config.target_key)
         self.validators = [replace(one, left_out=self.quarantine.leaves_out) for one in validators]
         self.testers = [replace(one, left_out=self.quarantine.leaves_out) for one in testers]
-        self.read_log, self.guard = ReadLog(), self._guard()
+        self.read_log, self.guard = ReadLog(self.quarantine.keeps_from_training), self._guard()
         self.monitor = _monitor(config, self.validators)
         last = None if config.keep_last == "all" else int(config.keep_last)
         self.keep = Keep(self.monitor.name, self.monitor.mode, config.keep_best, last)
@@ -239,7 +245,7 @@ class Components:
         if self.source is None or not _may_reorder(self._plain_step_fn):
             return None
         windows = config.windows and (lambda window: [window])  # Its batches have been cut already.
-        roots = [config.loss_fn, config.train_step]
+        roots = [config.loss_fn, config.train_step, self.extras]
         return Evaluator("train", self.source, self.step_fn, (), windows, self.device, roots=roots)
 
     def _guard(self) -> GuardPlugin | None:
@@ -261,7 +267,7 @@ class Components:
     def _move_to_device(self) -> None:
         for module in (self.config.model, self.loss_module, self.config.baseline):
             if isinstance(module, nn.Module):
-                module.to(self.device)
+                settle_quantized(module.to(self.device))
         if self.device.type != "cpu":
             for optimizer in self.optimizers.values():
                 optimizer.load_state_dict(optimizer.state_dict())  # This moves its state to its parameters' device.
@@ -271,7 +277,7 @@ class Components:
         """A block in which the model runs as it does in training: on its own device, with the kernels asked for."""
         config, modules = self.config, []
         if self.device.type != "cpu":
-            roots = [config.model, config.loss_fn, config.train_step, config.valid_step, config.baseline]
+            roots = [config.model, config.loss_fn, config.train_step, config.valid_step, config.baseline, self.extras]
             modules = Survey(dict(enumerate(roots))).modules
         with (
             current_device(self.device),
@@ -293,7 +299,7 @@ class Components:
         if isinstance(step_fn, Supervised) and loss_fn is None:  # A library's model has the loss that it was made with.
             is_own = is_users(type(uncompiled(config.model)).__module__)
         if source is not None and is_own and not config.windows:
-            roots = [config.loss_fn, step_fn]
+            roots = [config.loss_fn, step_fn, self.extras]
             computed = PaddingCheck(computed, step_fn, uncompiled(config.model), roots, self.device, is_ctc(loss_fn))
             self.padding_checks[source] = computed
         return self._by_sample(computed, step_fn)
@@ -304,16 +310,32 @@ class Components:
             message = "With fullgraph=True, the model's own loss is one number: not by sample, nor weighed by tokens."
             warnings.warn(message, TrainlabWarning, stacklevel=1)
             return step_fn
-        return OwnLoss(step_fn, plain_fn, uncompiled(self.config.model), self.device) if is_own else step_fn
+        return (
+            OwnLoss(step_fn, plain_fn, uncompiled(self.config.model), self.device, self.extras) if is_own else step_fn
+        )
+
+    def _source(self, data: Any, role: str, **options: Any) -> Source:
+        source = make_source(data, role, **options)
+        if self._format_1 and isinstance(source, Loader):
+            source.naming = Naming.in_run(self._format_1, source.dataset)
+        return source
 
     def _train_source(self) -> Source:
         config = self.config
         same = ("batch_size", "accumulate", "collate_fn", "shuffle", "lengths", "drop_last")
         options = {name: getattr(config, name) for name in same}
         options |= {"seed": self.seed, "count": config.count_samples, "pinned": self.device.type == "cuda"}
-        options["by_position"] = self._by_position
         options["collate_fn"] = collate_for(config.train, config.collate_fn, self.keys)
-        return make_source(config.train, "train", workers=config.num_workers, weights=config.sample_weights, **options)
+        return self._source(config.train, "train", workers=config.num_workers, weights=config.sample_weights, **options)
+
+    @contextmanager
+    def keeping_workers(self) -> Iterator[None]:
+        """A block in which loader workers last from one epoch or validation to the next, where that is safe."""
+        with ExitStack() as stack:
+            for source in [self.source, *(validator.source for validator in self.validators)]:
+                if isinstance(source, Loader):
+                    stack.enter_context(source.keeping_workers(may_change=bool(self.users_plugins)))
+            yield
 
     def evaluators(self, given: Any, role: str, workers: int | None = None, seed: int | None = None) -> list[Evaluator]:
         """An evaluator for each set of a `valid` or `test` option."""
@@ -324,19 +346,18 @@ class Components:
         share = -(-config.batch_size // launched()[1])  # what a rank is known to have room for
         for prefix, one in eval_sets(given, role).items():
             collate_fn = one.collate_fn or config.valid_collate_fn or config.collate_fn or loaders_own
-            source = make_source(
+            source = self._source(
                 one.dataset,
                 prefix,
                 batch_size=one.batch_size or config.valid_batch_size or share,
                 collate_fn=collate_for(one.dataset, collate_fn, self.keys),
                 seed=self._scoring_seed if seed is None else seed,
                 count=config.count_samples,
-                by_position=self._by_position,
                 workers=config.num_workers if workers is None else workers,
                 subset=one.subset or (config.valid_subset if role == "valid" else None),
             )
             scorers = scorers_for(config.metrics if one.metrics is None else one.metrics)
-            step, roots = one.step or step_fn, [config.loss_fn, one.step or config.valid_step or own]
+            step, roots = one.step or step_fn, [config.loss_fn, one.step or config.valid_step or own, self.extras]
             if not (one.collate_fn or config.valid_collate_fn or isinstance(one.dataset, DataLoader)):
                 self.inheriting.add(source)
             if _batches_several(one.dataset, one.batch_size or config.valid_batch_size or share):
@@ -363,7 +384,7 @@ class Components:
             one = replace(one, dataset=one.dataset.dataset, collate_fn=collate_fn)
         one = replace(one, batch_size=1, subset=config.previews if indexed(one.dataset) else None)
         # Runs of any seed preview the same clips, so that they can be compared. One of format 1 keeps those it has.
-        (evaluator,) = self.evaluators(one, "preview", workers=0, seed=self.seed if self._by_position else 0)
+        (evaluator,) = self.evaluators(one, "preview", workers=0, seed=self.seed if self._format_1 else 0)
         metrics = [scorer.metric for scorer in evaluator.scorers if isinstance(scorer.metric, Metric)]  # type: ignore[attr-defined]
         return AudioPreviews(evaluator, self.keys, config.sample_rate, config.previews, metrics)
 
@@ -417,7 +438,14 @@ class Components:
         if self.source and not inspect.isroutine(self.source.collate_fn):
             datasets["collate_fn"] = self.source.collate_fn
         return Inventory(
-            config.model, self.optimizers, config.loss_fn, config.train_step, plugins, datasets, self.device
+            config.model,
+            self.optimizers,
+            config.loss_fn,
+            config.train_step,
+            plugins,
+            datasets,
+            self.device,
+            self.extras,
         )
 
     def batches(self, dist: Distributed = SINGLE_PROCESS, share: Share | None = None) -> DistributedBatches:
@@ -450,4 +478,5 @@ class Components:
             Collapse.EVERY if self.guard else 0,
             state.inventory,
             float32_step_fn,
+            before_update=self.ema.before_update if self.ema else None,
         )

@@ -17,8 +17,8 @@ from typing import Literal
 
 from ..data.batches import Batch
 from ..data.loading import torch_threads
-from ..data.seeds import generators_turn
 from ..data.shares import Share
+from ..data.turns import generators_turn
 from ..errors import TrainlabError
 from ..hunt.probe import Probe
 from ..loop.attempt import Attempt, LoadError, NoGuard, Rollback, StepGuard
@@ -231,6 +231,7 @@ class Engine:
                     counting_steps(lambda: state.step),
                     torch_threads(self.checkpointer.threads),
                     self.components.computing(),
+                    self.components.keeping_workers(),
                 ):
                     with generators_turn:
                         self._begin()
