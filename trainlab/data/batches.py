@@ -176,7 +176,7 @@ def names_with_secrets(dataset: Any, indexes: list[int], columns: bool = False) 
         return names_with_secrets(dataset.dataset, [int(dataset.indices[index]) for index in indexes], columns)
     if not isinstance(dataset, ConcatDataset):
         return (columns and column_names(dataset, indexes)) or [None] * len(indexes)
-    starts, names = [0, *dataset.cumulative_sizes], []
+    starts, names = [0, *dataset.cumulative_sizes], list[str | None]()
     for index in indexes:
         part = bisect.bisect_right(dataset.cumulative_sizes, index)
         names += names_with_secrets(dataset.datasets[part], [index - starts[part]])

@@ -139,7 +139,8 @@ class Fetcher:
         if not self._is_batched:
             dataset, places = self.dataset, indexes
             while type(dataset) is Subset:
-                dataset, places = dataset.dataset, [*map(dataset.indices.__getitem__, places)]
+                places = [*map(dataset.indices.__getitem__, places)]
+                dataset = dataset.dataset
             if self.is_inert:
                 with suppress(Exception):  # Loading the samples singly will show which of them raises.
                     return Fetched([*map(dataset.__getitem__, places)], indexes)

@@ -14,7 +14,7 @@ import warnings
 from array import array
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -155,8 +155,9 @@ class Loader:
         items, batch.indexes, batch.crops = fetched.items, fetched.indexes, fetched.crops
         if not batch.indexes:
             return
-        study = self._study_of_batches(batch.indexes) if fetched.is_whole else None
-        are_items = not fetched.is_whole or (study and self._gives_items(items) and len(items) == len(batch.indexes))
+        count = len(batch.indexes)
+        study = self._study_of_batches(batch.indexes) if fetched.is_whole and count > 1 else None
+        are_items = not fetched.is_whole or ((study or count == 1) and self._gives_items(items) and len(items) == count)
         batch.given_names = self.naming.names(batch.indexes, items if are_items else ())
         if self.relabelled[0]:
             if not are_items:
@@ -166,7 +167,7 @@ class Loader:
             seed_collate(self.seed, loaded.request, batch.part, batch.rank)
         if fetched.is_whole:
             batch.data = self._collated_whole(items)
-            batch.doubt = "" if study and study.has_rows(batch.data, len(batch.indexes)) else NOT_IN_ORDER
+            batch.doubt = "" if count == 1 or (study and study.has_rows(batch.data, count)) else NOT_IN_ORDER
         else:
             self._collator.batch(items, batch)
         if self.collate_fn is not None:

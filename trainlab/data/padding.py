@@ -36,10 +36,10 @@ def padding_of(tensor: Any) -> Padding | None:
 
 def _is_sequence(items: list[Any], top: bool) -> bool:
     """Whether `items` are lists of numbers. As whole items, short ones of one length are rather fields."""
-    if not all([isinstance(item, list) for item in items]):
+    if not all(issubclass(kind, list) for kind in {*map(type, items)}):
         return False
     kinds = {*map(type, itertools.chain(*items))}
-    if not (kinds <= {int, float} or all([issubclass(kind, Number) for kind in {*map(type, leaves_of(items))}])):
+    if not (kinds <= {int, float} or all(isinstance(leaf, Number) for leaf in leaves_of(items))):
         return False
     alike = len({len(item) for item in items}) == 1
     nested = any(isinstance(part, list) for part in items[0])

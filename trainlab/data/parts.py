@@ -136,4 +136,4 @@ def holders(rows: Rows, values: Rows) -> np.ndarray:
     """A table of which row has the key of which value."""
     of_rows, of_values = keys_of(rows, values)
     table = (of_rows[:, None] == of_values).all(2)
-    return table if table.any(1).all() else are_alike(of_rows[:, None], of_values).all(2)
+    return np.asarray(table if table.any(1).all() else are_alike(of_rows[:, None], of_values).all(2))

@@ -34,13 +34,15 @@ def _same(first: Rows, second: Rows) -> bool:
 
 
 def _is_large(rows: Rows) -> bool:
-    return any([row.size > 1 for row in rows])
+    return any(row.size > 1 for row in (rows[:1] if isinstance(rows, np.ndarray) else rows))
 
 
 class Study:
     """What `make_batch` does with `size` of some `items`. The state of the user's `collate_fn` is put back."""
 
-    def __init__(self, make_batch: Callable[[list[Any]], Any], collate_fn: Any, items: list[Any], size: int = _SIZE):
+    def __init__(
+        self, make_batch: Callable[[list[Any]], Any], collate_fn: Any, items: list[Any], size: int = _SIZE
+    ) -> None:
         self.make_batch, self.collate_fn, self.keeps_order = make_batch, collate_fn, True
         self.fields = columns_of(items).keys()
         for trial in range(_TRIALS):
@@ -120,7 +122,7 @@ def places_by_keys(study: Study, parts: dict[Path, Rows], columns: dict[Path, An
 # %% ../../nbs/data/rows.ipynb #0bae9ed3
 def places_by_trial(study: Study, parts: dict[Path, Rows], items: list[Any]) -> list[int] | None:
     """For each row of a batch, the place of the item that gives that row when it is collated alone."""
-    places, alone = [], []
+    places, alone = list[int](), list[tuple[np.ndarray, ...]]()
     with without_trace(study.collate_fn):
         for place, item in enumerate(copied_items(items)):
             with suppress(Exception):  # The function drops this item, and is left with nothing.
@@ -136,7 +138,7 @@ def places_by_trial(study: Study, parts: dict[Path, Rows], items: list[Any]) -> 
     matches = np.all([table for table, must_match in tables if must_match or table.any(1).all()], axis=0)
     sizes, uses, chosen = [sum([value.size for value in row]) for row in alone], [0] * len(alone), []
     for row, candidates in enumerate(map(np.flatnonzero, matches)):
-        whole = [at for at in candidates if all([holds(rows[row], values[at]) for rows, values in large])]
+        whole = [at for at in candidates if all(holds(rows[row], values[at]) for rows, values in large)]
         if not whole:
             return None
         best = min([(-sizes[at], uses[at], at) for at in whole])[2]
@@ -194,7 +196,7 @@ class Collator:
         is_witnessed = self._study is not None and self._study.telling
         study = self._study if self._study and is_witnessed else self._study_for(items, columns)
         parts = parts_of(data, study.axes)
-        if any([axis and parts[path][0].shape[:1] == (len(parts[path]),) for path, axis in study.axes.items()]):
+        if any(parts[path][0].shape[:1] == (len(parts[path]),) for path, axis in study.axes.items() if axis):
             return SQUARE
         is_complete = study.witnesses or columns.keys() >= study.fields  # An item that lacks a field may be replaced.
         if study.keeps_order and is_complete and agree(study.witnesses, parts, columns, len(items)):

@@ -163,7 +163,7 @@ def fingerprint(source: Source) -> dict[str, Any]:
                 first, second = (sample_statistics(source.item(index)) for _ in range(2))
                 found["samples"][own_name(dataset, index) or str(index)] = statistics[index] = first
                 unlike += [index] * (first != second)
-        if not unlike and statistics:
+        if not unlike and statistics:  # Loading them again changes nothing, since the dataset repeats itself.
             with suppress(Exception):
                 source.fetcher.seed_less(statistics)
         if len(unlike) == 1:

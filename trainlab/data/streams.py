@@ -295,7 +295,7 @@ class Stream:
         step = next(steps, None)
         while step:
             (place, taken), step = step, next(steps, None)
-            held = taken if size is None else [taken[at : at + size] for at in range(0, len(taken), size)]
+            held: list[Any] = taken if size is None else [taken[at : at + size] for at in range(0, len(taken), size)]
             sizes = [len(part.indexes if size is None else part) for part in held]
             edges = itertools.accumulate(sizes, initial=place.offset)
             parts = [list(range(first, stop)) for first, stop in itertools.pairwise(edges)]
@@ -335,7 +335,7 @@ class Stream:
         return iter(()) if not place or request.parts[-1][-1] >= offset else None
 
     def _from_place(self, epoch: int, offset: int) -> Iterator[_Read]:
-        """The rest of an epoch. The stream's own state is preferred, unless only reading again finds the same samples."""
+        """The rest of an epoch: by the stream's own state, unless only reading again finds the same samples."""
         place = self._bookmarks.places.get((epoch, offset))
         by_state = place if place and place.state else None
         requests = self._reached(epoch, by_state, place) if by_state and by_state.looks_ahead() else None

@@ -77,7 +77,7 @@ def leaves_of(data: Any) -> list[Any]:
     children = data if isinstance(data, tuple | list) else named_fields(data)
     if children is None:
         return [data]
-    leaves = []
+    leaves: list[Any] = []
     for child in children.values() if isinstance(children, dict) else children:
         leaves += [child] if isinstance(child, _LEAVES) else leaves_of(child)
     return leaves
@@ -115,7 +115,7 @@ def to_device(data: Any, device: torch.device) -> Any:
 
     if device == CPU and type(data) in (list, tuple, dict):
         leaves = data.values() if type(data) is dict else data
-        if all([type(leaf) is Tensor and leaf.is_cpu for leaf in leaves]):
+        if all(type(leaf) is Tensor and leaf.is_cpu for leaf in leaves):
             return type(data)(data)
 
     def moved(leaf: Any) -> Any:
