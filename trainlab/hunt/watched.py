@@ -12,7 +12,7 @@ import math
 import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -24,9 +24,10 @@ from torch import Tensor, nn
 from ..data.seeds import kept_generators
 from ..data.structure import leaves_of, map_leaves
 from ..errors import TrainlabError, TrainlabWarning, unknown_name
+from ..loop.holders import Extras
 from ..loop.logs import listening
 from ..loop.losses import Loss, as_loss, mean_of, per_sample
-from ..loop.survey import preserved
+from ..loop.survey import observed, preserved
 from ..torch_internals import TransparentWrapper
 
 # %% ../../nbs/hunt/watched.ipynb #5a63943e
@@ -97,12 +98,14 @@ class _Record:
         return table.sort_values(["score", "worst"], ascending=False, kind="stable", ignore_index=True)
 
 # %% ../../nbs/hunt/watched.ipynb #28cd3a8a
-def _one_at_a_time(loss_fn: Callable[..., Any], args: Any, kwargs: Any, size: int) -> list[Any]:
+def _one_at_a_time(
+    loss_fn: Callable[..., Any], args: Any, kwargs: Any, size: int, undoing: AbstractContextManager[Any]
+) -> list[Any]:
     def row_of(row: int, leaf: Any) -> Any:
         return leaf[row : row + 1] if isinstance(leaf, Tensor) and leaf.ndim and len(leaf) == size else leaf
 
     try:
-        with kept_generators(), preserved(loss_fn):
+        with kept_generators(), undoing:
             rows = (map_leaves(functools.partial(row_of, row), (args, kwargs)) for row in range(size))
             return [loss_fn(*own_args, **own_kwargs) for own_args, own_kwargs in rows]
     except (RuntimeError, ValueError, IndexError, TypeError, AssertionError):  # it needs the whole batch
@@ -149,7 +152,9 @@ class WatchedLoss(TransparentWrapper):
         watch: Callable[..., Any] | None = None,
     ) -> None:
         super().__init__(loss_fn)
-        vars(self).update(loss_fn=loss_fn, _term=term, _watch=watch, _record=_Record(threshold), _counted=0)
+        vars(self).update(
+            loss_fn=loss_fn, _term=term, _watch=watch, _record=_Record(threshold), _counted=0, _adopted=None
+        )
 
     def forward(self, *args: Any, ids: Iterable[Any] | None = None, **kwargs: Any) -> Any:
         """Call `loss_fn`, record each sample's value, and return what it returned.
@@ -181,6 +186,13 @@ class WatchedLoss(TransparentWrapper):
         self._record.add(names, values)
         return given
 
+    def _undoing(self) -> AbstractContextManager[Any]:
+        """A block that undoes further calls of the loss. The first one watches for modules that a function calls."""
+        if isinstance(self.loss_fn, nn.Module) or vars(self)["_adopted"] is not None:
+            return preserved(self.loss_fn, vars(self)["_adopted"])
+        vars(self)["_adopted"] = (extras := Extras()).adopted
+        return observed({"loss": self.loss_fn}, extras)
+
     def _picked(self, given: Any) -> Loss:
         if self._term is not None and self._term not in (terms := given if isinstance(given, Mapping) else {}):
             raise unknown_name("term of the loss", self._term, terms)
@@ -197,7 +209,7 @@ class WatchedLoss(TransparentWrapper):
                 signature = inspect.signature(getattr(self.loss_fn, "forward", self.loss_fn))
                 return as_loss(stock(*signature.bind(*args, **kwargs).args))
         size = _batch_size((args, kwargs))
-        each = [given] if size == 1 else _one_at_a_time(self.loss_fn, args, kwargs, size)
+        each = [given] if size == 1 else _one_at_a_time(self.loss_fn, args, kwargs, size, self._undoing())
         return Loss(torch.stack([self._picked(one).objective() for one in each])) if each else whole
 
     def suspects(self, everything: bool = False) -> pd.DataFrame:

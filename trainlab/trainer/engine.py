@@ -36,6 +36,7 @@ from .checkpointer import Checkpointer
 from .commands import Commands
 from .control import Control
 from .lost_device import explained, is_lost, keeping_first_error
+from .reach import modules_named_by
 
 # %% ../../nbs/trainer/engine.ipynb #18fea819
 _NO_PROBE = nullcontext()
@@ -258,7 +259,7 @@ class Engine:
         state.timer.lap(None)
         state.call_hook("on_start")
         self.checkpointer.after_start()
-        if may_read_ahead(state, self.checkpointer.data_repeats):
+        if may_read_ahead(state, self.checkpointer.data_repeats, modules_named_by):
             self.train_step.while_computing = lambda: read_ahead(state, self.batches)
 
     def _finish(self) -> None:
