@@ -465,7 +465,7 @@ class LateCodebook(nn.Linear):
 
 
 @pytest.mark.filterwarnings("ignore::trainlab.TrainlabWarning")
-@pytest.mark.parametrize(("start", "through_data"), [(1, True), (3, True), (3, False)])
+@pytest.mark.parametrize(("start", "through_data"), [(1, True), (3, True), (2, False), (3, False)])
 def test_a_rejected_step_leaves_no_trace_in_a_large_codebook(tmp_path, start, through_data):
     (data := samples()).tensors[0][17, 0] = 3e38  # It is in step 3, and is finite until the layer sums it.
     model = LateCodebook(start, through_data)

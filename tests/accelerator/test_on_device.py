@@ -235,7 +235,7 @@ def test_the_backward_pass_knows_its_step(tmp_path):
     own = trainer(tmp_path, model, regression())
     model.weight.register_hook(lambda gradient: steps.append(tl.current_step()))
     own.fit(steps=3)
-    assert steps == [1, 2, 3]
+    assert steps == [1, 1, 1, 2, 3]  # The first two are the rehearsal's.
 
 
 def test_the_masks_of_padded_samples_are_sent_without_a_wait(tmp_path, meter):

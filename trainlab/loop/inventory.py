@@ -112,7 +112,6 @@ class Inventory:
     def _look_again(self) -> None:
         self._take_surveys()
         self._watch, self._steps, self._hooked = WeightWatch(), 0, False
-        self._changed_once: set[int] = set()  # the ids of still tensors
         self._tables_at_last_look = Snapshot(())
         self._is_fresh = False  # whether the watch last looked just before the step in hand
         self._lost: str | None = None  # why the state is no longer that of any step
@@ -120,16 +119,15 @@ class Inventory:
     def _look(self, in_step: bool = False) -> list[tuple[Tensor, int, bool]]:
         """Plan the undo again, and give the still tensors that have changed, as `WeightWatch.look` does.
 
-        One plain write between steps, as when a plugin loads other weights, is let pass. Any other makes a tensor moving.
+        A plain write in a plugin's hook, as when it loads other weights, is let pass. Any other makes a tensor moving.
         """
         self._survey.note_changed_layers(self._tables_at_last_look)
         self._take_surveys()
         self._tables_at_last_look = self._survey.snapshot_of_tables()
         changed = self._watch.look(self._survey.still.values())
         for tensor, _, is_plain_write in changed:
-            if in_step or not is_plain_write or id(tensor) in self._changed_once:
+            if in_step or not is_plain_write or not self._hooked:
                 self.extras.moving[tensor] = True
-            self._changed_once.add(id(tensor))
         if changed:
             self._take_surveys()
         return changed

@@ -8,6 +8,7 @@ __all__ = ['rehearse_step', 'rehearse_evaluation', 'rehearse_steps', 'rehearse_f
 # %% ../../nbs/trainer/rehearsal.ipynb #8b6aec41
 import functools
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from itertools import islice
@@ -15,7 +16,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils import get_total_norm
 
 from ..data.batches import Batch
@@ -30,10 +31,10 @@ from ..errors import TrainlabError, TrainlabWarning, format_names
 from ..loop.distributed import SINGLE_PROCESS, Distributed, launched
 from ..loop.evaluation import Evaluator, cut
 from ..loop.logs import Logged
-from ..loop.modes import Modes, modes_of, set_modes
+from ..loop.modes import Modes
 from ..loop.precision import HALF_PRECISIONS
 from ..loop.results import as_result
-from ..loop.survey import Survey, evaluating, observed
+from ..loop.survey import Survey, observed, switched, to_eval
 from ..store.tensors import host_copy
 from ..torch_internals import uncompiled
 from .build import Components
@@ -78,40 +79,39 @@ def _call(components: Components, step_fn: Callable[..., Any], batch: Batch) -> 
 
 
 def _training_pass(components: Components, batch: Batch, survey: Survey) -> list[float]:
-    model, numbers = uncompiled(components.config.model), list[float]()
-    modes = modes_of(model)
-    try:
-        Modes(model, components.optimizers.values()).wake()
-        with torch.enable_grad():
-            for result in _call(components, components.step_fn, batch):
-                loss = as_result(result).loss
-                numbers += loss.values.detach().flatten().tolist()
-                if (objective := loss.objective()).requires_grad:
-                    objective.backward()
-                gradients = [weight.grad for weight in survey.trained if weight.grad is not None]
-                numbers.append(float(get_total_norm([gradient for gradient in gradients if not gradient.is_sparse])))
-    finally:
-        set_modes(model, modes)
+    numbers: list[float] = []
+    with torch.enable_grad():
+        for result in _call(components, components.step_fn, batch):
+            loss = as_result(result).loss
+            numbers += loss.values.detach().flatten().tolist()
+            if (objective := loss.objective()).requires_grad:
+                objective.backward()
+            gradients = [weight.grad for weight in survey.trained if weight.grad is not None]
+            numbers.append(float(get_total_norm([gradient for gradient in gradients if not gradient.is_sparse])))
     return numbers
 
 
-def _rehearsed(components: Components, batch: Batch, compute: Callable[[Survey], list[float]]) -> list[float] | None:
-    """What `compute` gives, or None if it raises. Either way it is watched and undone."""
-    roots, optimizers, copies = _roots(components), components.optimizers.values(), {}
+def _copies_on_host(survey: Survey) -> dict[int, Tensor]:
+    """By id, copies of a model's tensors, but for those of a frozen base."""
+    frozen = {id(tensor) for tensor in survey.still.values() if not tensor.requires_grad}
+    tensors = [*survey.weights.values(), *(buffer for module in survey.modules for buffer in module.buffers(False))]
+    return {id(tensor): host_copy(tensor) for tensor in tensors if id(tensor) not in frozen}
+
+
+def _rehearsed(components: Components, batch: Batch, evaluator: Evaluator | None = None) -> list[float] | None:
+    """Watch and undo the training step, or an `evaluator`'s. Returns the former's numbers, or None if it raises."""
+    roots, optimizers = _roots(components), components.optimizers.values()
+    survey = Survey(roots | {"": components.extras}, optimizers)
+    # A bad sample may make an accelerator unusable, and must then be found on the CPU.
+    copies = {} if components.device.type == "cpu" else _copies_on_host(survey)
+    switch = to_eval if evaluator else lambda _: Modes(roots["model"], optimizers).wake()
     with warnings.catch_warnings(action="ignore"), Logged(1, replaying=True), components.computing():
-        if components.device.type != "cpu":  # A bad sample may make the device unusable, and must then be found here.
-            survey = Survey(roots | {"": components.extras})
-            still = {*map(id, survey.still.values())} - {
-                id(weight) for weight in survey.weights.values() if weight.requires_grad
-            }
-            tensors = [
-                *survey.weights.values(),
-                *(buffer for module in survey.modules for buffer in module.buffers(False)),
-            ]
-            copies = {id(tensor): host_copy(tensor) for tensor in tensors if id(tensor) not in still}
         try:
-            with observed(roots, components.extras, optimizers) as survey:
-                return compute(survey)
+            with switched(survey, switch), observed(roots, components.extras, optimizers), torch.no_grad():
+                if evaluator is None:
+                    return _training_pass(components, batch, survey)
+                deque(_call(components, evaluator.step_fn, batch), maxlen=0)
+                return []
         except Exception as raised:
             if not is_lost(components.device):
                 return None  # Training will meet the error, and knows what to do about it.
@@ -150,7 +150,7 @@ def rehearse_step(components: Components, dist: Distributed = SINGLE_PROCESS, ch
     for batch in _first_batches(components, "train", source):
         if not all(dist.exchange("a rehearsal", batch is not None)) or batch is None:
             continue
-        compute = functools.partial(_rehearsed, components, batch, functools.partial(_training_pass, components, batch))
+        compute = functools.partial(_rehearsed, components, batch)
         firsts = dist.run_on_each("a rehearsal", compute)
         if all(numbers and np.isfinite(numbers).all() for numbers in firsts):
             extras.observed.add("train")
@@ -176,12 +176,6 @@ def _has_functions(*roots: Any) -> bool:
     return any(callable(root) and not isinstance(root, nn.Module) for root in roots)
 
 
-def _evaluation_pass(components: Components, evaluator: Evaluator, batch: Batch, survey: Survey) -> list[float]:
-    with evaluating(components.config.model, *evaluator.roots, undo_all=True):
-        list(_call(components, evaluator.step_fn, batch))
-    return []
-
-
 def rehearse_evaluation(components: Components, evaluator: Evaluator) -> None:
     """Find what an evaluator's step uses."""
     extras, role = components.extras, evaluator.prefix
@@ -191,7 +185,7 @@ def rehearse_evaluation(components: Components, evaluator: Evaluator) -> None:
     if _has_functions(*evaluator.roots) or Survey(_roots(components) | {"": extras}).still:
         materialise(components)
         if batch := next(filter(None, _first_batches(components, role, evaluator.source)), None):
-            _rehearsed(components, batch, functools.partial(_evaluation_pass, components, evaluator, batch))
+            _rehearsed(components, batch, evaluator)
             extras.observed.add(role)
 
 
