@@ -94,7 +94,7 @@ def test_a_diagnosis_that_fails_names_nobody_and_changes_nothing(tmp_path, error
 
         def count(module, inputs):
             passes.append(tl.current_step())
-            if fails and passes.count(passes[-1]) > 1:
+            if fails and passes[-1] > 1 and passes.count(passes[-1]) > 1:  # The first step is rehearsed.
                 raise error
 
         model.register_forward_pre_hook(count)

@@ -11,7 +11,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
-from itertools import islice
+from itertools import islice, zip_longest
 from typing import Any
 
 import numpy as np
@@ -122,9 +122,9 @@ def _rehearsed(components: Components, batch: Batch, evaluator: Evaluator | None
             raise error from None
 
 # %% ../../nbs/trainer/rehearsal.ipynb #8140fe1f
-def _differ(components: Components, first: list[float], second: list[float] | None) -> bool:
+def _differ(components: Components, first: list[float], second: list[float]) -> bool:
     """Whether two passes differ by more than the device's own noise."""
-    if second is None or len(first) != len(second):
+    if len(first) != len(second):
         return True
     is_half = components.config.precision in HALF_PRECISIONS or any(
         weight.itemsize < 4 and weight.requires_grad for weight in components.config.model.parameters()
@@ -134,10 +134,11 @@ def _differ(components: Components, first: list[float], second: list[float] | No
 
 
 _HIDDEN = (
-    "The first step was computed twice from the same state, and {difference}. So it depends on something that it "
-    "changes and that trainlab does not hold, such as a global counter, tensor, random generator or iterator. A resumed "
-    "run would differ. Keep that in a module, or pass it as state={{'name': the_object}}; for a counter, read "
-    "tl.current_step(). If it cannot be saved, as an iterator or a clock cannot, state=False trains without this check."
+    "The first step was computed twice from the same state, and a loss or a gradient's norm was {:.7g} and then {:.7g}. "
+    "So the step depends on something that it changes and that trainlab does not hold, such as a global counter, tensor "
+    "or random generator, and a resumed run would differ. Keep that in a module, or pass it as "
+    "state={{'name': the_object}}; for a counter, read tl.current_step(). If it cannot be saved, as an iterator or a "
+    "clock cannot, state=False trains without this check."
 )
 
 
@@ -161,15 +162,13 @@ def rehearse_step(components: Components, dist: Distributed = SINGLE_PROCESS, ch
 
 
 def _require_same(components: Components, first: list[float], second: list[float] | None) -> None:
-    if not _differ(components, first, second):
+    if second is None or not _differ(components, first, second):  # Training will meet an error, and report it as it is.
         return
-    difference = "raised an error the second time"
-    if second is not None:
-        one, other = max(zip(first, second, strict=False), key=lambda pair: abs(pair[0] - pair[1]), default=(0, 0))
-        difference = f"a loss or a gradient's norm was {one:.7g} and then {other:.7g}"
+    pairs = zip_longest(first, second, fillvalue=0.0)
+    message = _HIDDEN.format(*max(pairs, key=lambda pair: abs(pair[0] - pair[1])))
     if not components.is_from_release:
-        raise TrainlabError(_HIDDEN.format(difference=difference))
-    warnings.warn(f"{_HIDDEN.format(difference=difference)}\nThis run carries on as it was begun.", TrainlabWarning, 2)
+        raise TrainlabError(message)
+    warnings.warn(f"{message}\nThis run carries on as it was begun.", TrainlabWarning, stacklevel=2)
 
 # %% ../../nbs/trainer/rehearsal.ipynb #1e61dc1c
 def _has_functions(*roots: Any) -> bool:
