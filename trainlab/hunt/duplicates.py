@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.cluster.hierarchy import DisjointSet
+import scipy  # It loads its subpackages when they are first used, and this one takes 25 MB.
 
 from ..audio.fingerprints import RATE, SECONDS, Likeness, likeness, narrowed
 from ..audio.io import AudioError, read_audio
@@ -84,7 +84,7 @@ def _as_copies(one: Sound, other: Sound) -> Likeness | None:
 class _Copies(NamedTuple):
     """Groups of the same recording, and for each group the others that it is part of or that are part of it."""
 
-    groups: DisjointSet
+    groups: "scipy.cluster.hierarchy.DisjointSet"
     overlapping: dict[int, set[int]]
 
     def firsts(self, sets: Sequence[int]) -> dict[int, dict[int, int]]:
@@ -105,7 +105,7 @@ def find_copies(
     prints: Sequence[bytes], sets: Sequence[int], load: Callable[[int], Sound]
 ) -> dict[int, dict[int, int]]:
     """For each recording that has copies, its first copy in each set. `load` gives a recording by its number."""
-    groups, parts, load = DisjointSet(), [], functools.lru_cache(64)(load)
+    groups, parts, load = scipy.cluster.hierarchy.DisjointSet(), [], functools.lru_cache(64)(load)
     for one, other in candidates(prints, sets):
         if found := _as_copies(load(one), load(other)):
             groups.add(one), groups.add(other)

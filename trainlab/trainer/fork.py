@@ -14,8 +14,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..config import TrainerConfig
+from ..config import TrainerConfig, named_optimizers
 from ..data.sources import datasets_in
+from ..data.structure import leaves_of
 from ..deploy.signature import cut_from_graphs
 from ..errors import TrainlabError
 from ..files import BeingBuilt, staging, writing
@@ -29,6 +30,7 @@ from ..store.copies import copy_scrubbed
 from ..store.folder import RunFolder
 from ..store.links import file_within
 from ..store.pruning import Facts
+from ..store.tensors import copy_of, is_wrapper
 from ..store.writer import RunWriter
 from .copying import copied
 from .hyperparameters import inherit
@@ -131,6 +133,8 @@ def copied_config(config: TrainerConfig, copies: dict[int, Any]) -> TrainerConfi
     names = ("model", "loss_fn", "optimizer", "scheduler", "plugins", "metrics", "train_step", "valid_step", "state")
     datasets = [one for data in (config.train, config.valid, config.test) for one in (data, *datasets_in(data))]
     copies |= cut_from_graphs(config.model) | {id(one): one for one in datasets}
+    states = leaves_of([optimizer.state for optimizer in named_optimizers(config.optimizer).values()])
+    copies |= {id(state): copy_of(state) for state in states if is_wrapper(state)}  # These may refuse a deepcopy.
     try:
         own = copied({name: getattr(config, name) for name in names}, copies)
     except (TypeError, RuntimeError) as error:
