@@ -1,4 +1,5 @@
 PYTHON ?= python3
+WORKERS ?= 3
 BIN := .venv/bin
 READY := .venv/.ready
 # Python compiles the few files that it imports when it first needs them, which is far quicker than compiling them all.
@@ -85,13 +86,13 @@ lint: $(READY)
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/python tests/check_export.py
 
-# Two notebooks, or two tests, at a time, so each gets one thread.
+# Tests often wait for a disk, a browser or another process, so three at a time keep two cores busy. Each gets one thread.
 test-notebooks: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/nbdev_test --n_workers 2
+	OMP_NUM_THREADS=1 $(BIN)/nbdev_test --n_workers $(WORKERS)
 
 test-processes: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
-	$(BIN)/pytest tests/accelerator
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests/accelerator --numprocesses 2 --dist worksteal
 
 # It installs nothing, and uses .venv if there is one, or else the environment that it is called from.
 # REHEARSE=1 runs it without a GPU.

@@ -1,6 +1,8 @@
+import gc
 import os
 
 import pytest
+from forking import preload
 
 # Threads that spin while they wait make small models crawl on a busy machine.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -11,6 +13,25 @@ def signing_key_outside_the_home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
         yield
+
+
+# These start first, so that no worker is left with one of them when the others have finished.
+SLOWEST = ["browser", "browser_truth", "leaks", "docs", "steering", "kills", "ranks", "quantizers", "install"]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Give each worker whole files, which share their fixtures, unless a test names a smaller group."""
+    for item in items:
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
+    places = {f"test_{name}": place for place, name in enumerate(SLOWEST)}
+    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
+
+
+def pytest_collection_finish(session):
+    preload()
+    gc.freeze()  # Otherwise each full collection walks through every object of every library.
 
 
 def pytest_runtest_setup(item):

@@ -6,7 +6,6 @@ for granted, such as a model or a folder of recordings, comes from tests/doc_set
 defines a function `afterwards`, that runs last, to check what the examples made.
 """
 
-import multiprocessing
 import os
 import re
 import sys
@@ -15,6 +14,8 @@ import traceback
 import types
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+
+from forking import in_child, processes
 
 ROOT = Path(__file__).resolve().parent.parent
 SETTINGS = ROOT / "tests" / "doc_settings"
@@ -57,12 +58,10 @@ def _hub_home():
     return os.environ.get("HF_HOME", str(cache / "huggingface"))
 
 
-def failure(page, preload=()):
-    """The traceback of a page's first example that fails, or None. `preload` names slow imports that pages share."""
-    processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload(["torch._dynamo", "trainlab.trainer.api", *preload])
+def failure(page):
+    """The traceback of a page's first example that fails, or None."""
     with ProcessPoolExecutor(1, processes) as pool:
-        return pool.submit(_run, page).result()
+        return pool.submit(in_child, _run, [page], {}).result()
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """Training jobs for the tests that need a process of their own, and a way to start them that skips importing torch."""
 
-import multiprocessing
 import os
 import random
 import signal
@@ -8,12 +7,10 @@ import time
 
 import numpy as np
 import torch
+from forking import in_child, processes
 from torch import nn
 
 import trainlab as tl
-
-processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload(["trainlab.trainer.api", "torch._dynamo"])
 
 
 class Augmented:
@@ -101,7 +98,7 @@ def train(run_dir, epochs=5, ready=None, kill_at_step=None, kill_at_flush=None, 
 
 
 def start(target, *arguments, **options):
-    process = processes.Process(target=target, args=arguments, kwargs=options)
+    process = processes.Process(target=in_child, args=(target, arguments, options))
     process.start()
     return process
 

@@ -18,7 +18,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob(
 
 @pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.relative_to(ROOT).as_posix())
 def test_the_examples_run(page):
-    if traceback := failure(page, preload=["lightning", "peft"]):
+    if traceback := failure(page):
         pytest.fail(traceback, pytrace=False)
 
 

@@ -61,7 +61,8 @@ def test_fifty_trainings_leave_nothing_behind(tmp_path):
         late, deadline = holdings_after(range(16, 50)), time.monotonic() + 40
         allowed = early | {"MB": early["MB"] + 30}
         while (grown := [kind for kind in late if late[kind] > allowed[kind]]) and time.monotonic() < deadline:
-            late = holdings_after([])  # the kernel closes the sockets of ended threads every ten seconds
+            time.sleep(1)  # The kernel closes the sockets of ended threads every ten seconds.
+            late = holdings_after([])
     print(early, late)
     assert not grown
     assert len(list(Path(tmp_path, "runs").iterdir())) == 50

@@ -33,7 +33,7 @@ class Unreadable(Augmented):
 
 def plain(run_dir, seed=0, loss=None, **options):
     """Without dropout or BatchNorm. With 3 ranks, the last batch of 13 leaves two ranks with nothing."""
-    import torchmetrics  # which takes seconds, and every loader worker imports this file
+    import torchmetrics  # This takes seconds, which the ranks that torchrun starts for other set-ups are spared.
 
     torch.manual_seed(seed)
     model = nn.Sequential(nn.Linear(6, 16), nn.Tanh(), nn.Linear(16, 6), nn.Unflatten(1, (2, 3)))

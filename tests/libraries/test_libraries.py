@@ -17,8 +17,15 @@ def other_process():
         yield pool
 
 
+# The checks of one set-up share a run, so they go to one worker.
+GROUPED = [
+    pytest.param(setup, marks=pytest.mark.xdist_group(setup.__name__))
+    for setup in [*with_transformers.SETUPS, *with_layers.SETUPS, *with_data.SETUPS]
+]
+
+
 @pytest.mark.parametrize("check", CHECKS)
-@pytest.mark.parametrize("setup", [*with_transformers.SETUPS, *with_layers.SETUPS, *with_data.SETUPS])
+@pytest.mark.parametrize("setup", GROUPED)
 def test_library(setup, check, tmp_path):
     run_check(check, setup, tmp_path)
 
