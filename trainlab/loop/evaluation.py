@@ -47,7 +47,6 @@ from trainlab.loop.faults import (
     plainly_finite,
     with_nan_counted,
 )
-from .inventory import evaluating
 from .logs import Logged, listening
 from .losses import Loss, as_loss
 from .measures import votes_on_device
