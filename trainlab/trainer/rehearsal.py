@@ -52,7 +52,7 @@ def _first_batches(components: Components, role: str, source: Source) -> Iterato
     share = Share(launched()[1], 0)
     for number in range(_MOST_TRIES):
         batch = None
-        with suppress(Exception), without_trace((source.dataset, source.collate_fn), strict=False):
+        with suppress(Exception), without_trace(source.dataset, strict=False), without_trace(source.collate_fn):
             if isinstance(source, Loader):  # This starts no workers.
                 loaded = source.load(next(islice(source.requests(0), number, None)), None, share)
             else:
