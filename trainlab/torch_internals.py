@@ -91,7 +91,7 @@ def attribute_table(holder: Any) -> MutableMapping[str, Any]:
     """The dict in which an object keeps its plain attributes."""
     if not isinstance(holder, torch.jit.ScriptModule):
         return vars(holder)
-    attributes = torch._C._jit_debug_module_iterators(holder._c)["named_attributes"]
+    attributes = torch._C._jit_debug_module_iterators(holder._c)["named_attributes"]  # type: ignore[attr-defined]
     tensors = {*parameter_table(holder), *buffer_table(holder)}
     plain = [name for name, value in attributes if not isinstance(value, torch.ScriptModule | torch.ScriptObject)]
     return _ScriptTable(holder, [name for name in plain if name not in tensors])

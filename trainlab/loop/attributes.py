@@ -170,9 +170,9 @@ class Changes:
         """The copy of each value that has ever changed, and whether it is still the same object."""
         found = {}
         for slot, value in self._now().items():
-            if slot in self._checksums and slot not in self._changed and isinstance(value, Tensor):
-                if checksum(value) == self._checksums[slot]:
-                    continue
+            is_on_disk = slot in self._checksums and slot not in self._changed and isinstance(value, Tensor)
+            if is_on_disk and checksum(value) == self._checksums[slot]:
+                continue
             if not _same(copy := _copy_of(value), self._first.get(slot, _ABSENT)) or slot in self._changed:
                 found[slot] = copy, value is self._objects.get(slot)
         self._changed |= found.keys()

@@ -81,7 +81,7 @@ def _copies_of(group: list[Tensor]) -> Any:
 
 
 class Snapshot:
-    """Copies of `tables`, `containers`, `groups` of tensors, tensors to keep `on_host`, and the states of `steppers`."""
+    """Copies of `tables`, `containers`, `groups` of tensors, tensors to keep `on_host`, and `steppers`' states."""
 
     def __init__(
         self,

@@ -297,7 +297,7 @@ def _undone(survey: Survey, protection: CopyOnWrite) -> Iterator[None]:
     try:
         yield
     finally:
-        survey.extras.moving.update({tensor: True for tensor in survey.changed_weights(snapshot)})
+        survey.extras.moving.update(dict.fromkeys(survey.changed_weights(snapshot), True))
         survey.note_changed_layers(snapshot)
         flags = [
             (module, name)
@@ -337,12 +337,12 @@ def observed(roots: Mapping[str, Any], extras: Extras, optimizers: Collection[Op
             if not any(optimizer is other for other in [*optimizers, *held.steppers.values()]):
                 extras.adopt(optimizer)
             weights = parameters_in([optimizer])
-            extras.moving.update({weight: True for weight in weights})
+            extras.moving.update(dict.fromkeys(weights, True))
             before = Snapshot([vars(optimizer)], on_host=weights, steppers=[optimizer])
             undo.callback(before.restore)
 
     with ExitStack() as undo:
-        undo.callback(lambda: extras.moving.update({tensor: True for tensor in protection.restore()}))
+        undo.callback(lambda: extras.moving.update(dict.fromkeys(protection.restore(), True)))
         held = cover(Survey({**roots, "": extras}, optimizers))
         with (
             torch.compiler.set_stance("force_eager"),

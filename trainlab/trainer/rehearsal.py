@@ -73,7 +73,7 @@ def _roots(components: Components) -> dict[str, Any]:
 def _call(components: Components, step_fn: Callable[..., Any], batch: Batch) -> Iterator[Any]:
     """What a step function gives for each of its phases."""
     seed_at(components.seed, "rehearsal", device=components.device)
-    carry = [{}] if components.config.windows else []
+    carry: list[Any] = [{}] if components.config.windows else []
     given = step_fn(components.config.model, cloned(batch.data_on(components.device)), *carry)
     yield from (result for _, result in given) if isinstance(given, Iterator) else [given]
 
@@ -134,16 +134,16 @@ def _differ(components: Components, first: list[float], second: list[float]) -> 
 
 
 _HIDDEN = (
-    "The first step was computed twice from the same state, and a loss or a gradient's norm was {:.7g} and then {:.7g}. "
-    "So the step depends on something that it changes and that trainlab does not hold, such as a global counter, tensor "
-    "or random generator, and a resumed run would differ. Keep that in a module, or pass it as "
+    "The first step was computed twice from the same state, and a loss or a gradient's norm was {:.7g} and then "
+    "{:.7g}. So the step depends on something that it changes and that trainlab does not hold, such as a global "
+    "counter, tensor or random generator, and a resumed run would differ. Keep that in a module, or pass it as "
     "state={{'name': the_object}}; for a counter, read tl.current_step(). If it cannot be saved, as an iterator or a "
     "clock cannot, state=False trains without this check."
 )
 
 
 def rehearse_step(components: Components, dist: Distributed = SINGLE_PROCESS, checks: bool = True) -> None:
-    """Find what the training step uses. If this `checks`, refuse a step that does not repeat. Every rank must call it."""
+    """Find what the training step uses. If this `checks`, refuse a step that does not repeat. All ranks call it."""
     extras, source = components.extras, components.source
     if source is None or "train" in extras.observed:
         return
@@ -197,7 +197,7 @@ def rehearse_steps(components: Components, dist: Distributed = SINGLE_PROCESS, c
 
 
 def rehearse_for_scoring(components: Components) -> None:
-    """Before a trainer that has not trained is used: adopt what its functions run, under the names that training gives."""
+    """Before an untrained trainer is used: adopt what its functions run, under the names that training gives."""
     config = components.config
     if launched()[1] == 1 and not components.extras.observed and _has_functions(config.loss_fn, config.train_step):
         with kept_generators(components.device):

@@ -78,7 +78,7 @@ def require_claimed(
     ]
     if unclaimed and "state" not in allowed:
         raise TrainlabError(
-            f"The checkpoint holds the state of {format_names(unclaimed, 3)}, which this trainer lacks. Pass the object "
-            f"under that name, as state={{{unclaimed[0]!r}: the_object}}, or pass a module that it is part of under the "
-            "start of that name. To go on without it, pass allow_changes=['state']."
+            f"The checkpoint holds the state of {format_names(unclaimed, 3)}, which this trainer lacks. Pass the "
+            f"object under that name, as state={{{unclaimed[0]!r}: the_object}}, or pass a module that it is part of "
+            "under the start of that name. To go on without it, pass allow_changes=['state']."
         )
