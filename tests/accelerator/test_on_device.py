@@ -275,3 +275,14 @@ def test_a_check_that_loses_the_device_names_its_batch(tmp_path, meter):
     with pytest.raises(RuntimeError, match="device-side assert") as raised:
         trainer(tmp_path, nn.Linear(4, 3), data, nn.CrossEntropyLoss()).check()
     assert "the batch was 0, 1, 2" in raised.value.__notes__[0]
+
+
+def test_a_frozen_base_is_on_the_device_once(tmp_path, meter):
+    gc.collect()
+    meter.peak = before = meter.held
+    model = nn.Sequential(nn.Embedding(2**16, 16).requires_grad_(False), nn.Linear(16, 1))
+    data = TensorDataset(torch.arange(16), torch.randn(16, 1))
+    for epochs in (1, 2):
+        run = trainer(tmp_path, model, data, valid=data, ema=0.99).fit(epochs)
+    assert meter.peak - before < 1.5 * model[0].weight.nbytes
+    assert torch.equal(run.weights()["0.weight"], model[0].weight.cpu())
