@@ -29,19 +29,29 @@ from trainlab.data.classes import (
     reading_again,
     watching_widths,
 )
-from ..data.order import Cursor
+from ..data.order import Cursor, Request
 from ..data.padding import holds_padding, unpadded
-from ..data.seeds import seed_at
+from ..data.seeds import restored_generators, seed_at
 from ..data.shares import WHOLE, Share
 from ..data.sources import Source, without_names
 from ..data.structure import to_device
 from ..errors import TrainlabError, format_names
 from .distributed import SINGLE_PROCESS, Distributed
-from .faults import Fault, Results, failed_in, fault_of, garbled_rows, losses_by_name, with_nan_counted
+from trainlab.loop.faults import (
+    Fault,
+    Results,
+    failed_in,
+    fault_of,
+    garbled_rows,
+    losses_by_name,
+    plainly_finite,
+    with_nan_counted,
+)
 from .logs import Logged, listening
 from .losses import Loss, as_loss
 from .measures import votes_on_device
 from .results import Result, as_result
+from .row_order import REORDERED, reorders, row_values
 from .scores import AWAY, Problem, Scores, UnscoredError
 from .survey import evaluating
 
@@ -143,6 +153,7 @@ class _Pass:
     lost: set[str] = field(default_factory=set)  # the samples that take no part in any score
     unopened: set[str] = field(default_factory=set)  # those of them that the system could not give
     garbled: set[str] = field(default_factory=set)  # those whose outputs spoil every metric
+    reordered: bool | None = None  # whether the step function changes the order of rows, once that has been tested
 
 
 @dataclass
@@ -165,6 +176,7 @@ class Evaluator:
     cleared: set[str] = field(default_factory=set)  # the lost samples that were last found to be no class
     monitor: str | None = None  # In a run, the only metric that is refused for covering too little, or "" for none.
     never_scored: Mapping[str, Collection[str]] = field(default_factory=dict)  # In a run, by set. Others may return.
+    may_reorder: bool = False  # whether the rows of a result are in the hands of the user's code
 
     def results(self, model: Any, loaded: Loaded) -> Iterator[tuple[Batch, Result]]:
         """What the step function gives for one batch, a window at a time. The caller sets the model's mode."""
@@ -183,6 +195,15 @@ class Evaluator:
                         error.add_note("Validation has no gradients. Pass valid_step=, or use torch.enable_grad().")
                     raise
                 yield batch, as_result(given)
+
+    def reorders(self, model: nn.Module, batch: Batch) -> bool:
+        """Whether the step function gives the rows of a batch in an order of its own. This changes nothing."""
+
+        def run(rearranged: Batch) -> Result:
+            return next(self.results(model, Loaded(Request(0, 0, [], False), [rearranged])))[1]
+
+        with restored_generators(self.device), evaluating(model, *self.roots, undo_all=True), Logged(replaying=True):
+            return reorders(run, batch)
 
     def score(
         self, model: nn.Module, scores: Scores, batches: int | None = None, dist: Distributed = SINGLE_PROCESS
@@ -333,22 +354,27 @@ class Evaluator:
     def _score_batch(self, model: nn.Module, loaded: Loaded, scores: Scores, done: _Pass) -> None:
         """Count a batch, such that a sample which cannot be scored neither raises nor takes its batch-mates along."""
 
-        def run(samples: Loaded) -> Results:
+        def run(samples: Loaded, results: Results | None = None) -> Results:
             def run_again() -> Results:
                 with evaluating(model, *self.roots, undo_all=True), Logged():
                     return list(self.results(model, samples))
 
-            return with_nan_counted(model, list(self.results(model, samples)), run_again)
+            return with_nan_counted(model, results or list(self.results(model, samples)), run_again)
 
         found: Results = []
-        error, faults = None, dict[int, Fault]()
+        error, faults, is_sound = None, dict[int, Fault](), False
         try:
-            found = run(loaded)
+            found = list(self.results(model, loaded))
+            is_sound = plainly_finite(found)
+            found = found if is_sound else run(loaded, found)
         except TrainlabError:
             raise
         except (RuntimeError, ValueError) as raised:
-            error = raised
-        if error or failed_in(found):
+            found, error = [], raised
+        for batch, result in found[:1] if self.may_reorder and done.reordered is None else ():
+            if (size := len(batch.indexes)) > 1 and row_values(result, size) is not None:
+                done.reordered = self.reorders(model, batch)
+        if error or (not is_sound and failed_in(found)):
             with evaluating(model, *self.roots, undo_all=True), Logged():
                 for index in _suspects(loaded, found):
                     alone = self.source.load(loaded.request, loaded.rows_without(loaded.names.keys() - {index}))
@@ -376,6 +402,8 @@ class Evaluator:
                 done.lost.add(loaded.names[index])
 
     def _count(self, scores: Scores, done: _Pass, batch: Batch, result: Result, fault: Fault) -> None:
+        if done.reordered and len(batch.indexes) > 1:
+            batch = replace(batch, doubt=REORDERED)
         if result.loss is not None:
             names, values = batch.row_names, result.loss.values
             if not batch.counted and values.ndim and len(values) != len(names):  # the loss knows better
@@ -385,7 +413,7 @@ class Evaluator:
                 weights = None if loss.weights is None else loss.weights.cpu().double()
                 reasons = [fault.reason] * (name in fault.unscorable)
                 scores.add(f"{self.prefix}/{name}", names, loss.values.cpu().double(), weights, reasons * len(names))
-            if result.loss.values.shape == (len(batch.indexes),):
+            if values.shape == (len(batch.indexes),):
                 scores.losses.append((self.prefix, replace(batch, data=None), result.loss.values.float().cpu().numpy()))
                 if not self.windows and (votes := votes_on_device(result, len(batch.indexes))) is not None:
                     scores.votes[self.prefix, tuple(batch.indexes)] = votes.tolist()
