@@ -72,7 +72,7 @@ def is_built_alike(wrapper: Tensor, other: object) -> bool:
     return first == second
 
 # %% ../../nbs/store/tensors.ipynb #b6be5f3f
-_FEWEST_WORDS, _MOST_WORDS = 2**14, 2**18  # in a block
+_FEWEST_WORDS, _MOST_WORDS = 2**13, 2**17  # in a block
 
 
 @functools.cache
@@ -90,9 +90,13 @@ def _block_sums(part: Tensor) -> list[int]:
     if len(data) % 4 or data.storage_offset() % 4:
         data = torch.cat([data, data.new_zeros(-len(data) % 4)])
     words = data.view(torch.int32)
-    blocks = words.split(min(max(len(words) // 16, _FEWEST_WORDS), _MOST_WORDS))
+    blocks = words.split(min(max(len(words) // 32, _FEWEST_WORDS), _MOST_WORDS))
     multipliers = _multipliers()[: len(blocks[0])].to(words.device, non_blocking=True)
-    return torch.stack([block.long().mul_(multipliers[: len(block)]).sum() for block in blocks]).tolist()
+    # One buffer serves every block, since a new one for each would leave the heap full of holes.
+    products, sums = torch.empty_like(multipliers), multipliers.new_empty(len(blocks))
+    for place, block in enumerate(blocks):
+        sums[place] = products[: len(block)].copy_(block).mul_(multipliers[: len(block)]).sum()
+    return sums.tolist()
 
 
 def checksum(tensor: Tensor, name: str = "") -> int:
