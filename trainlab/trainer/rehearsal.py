@@ -8,14 +8,15 @@ __all__ = ['rehearse_step', 'rehearse_evaluation', 'rehearse_steps', 'rehearse_f
 # %% ../../nbs/trainer/rehearsal.ipynb #8b6aec41
 import functools
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
-from itertools import islice
+from itertools import islice, zip_longest
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils import get_total_norm
 
 from ..data.batches import Batch
@@ -30,10 +31,10 @@ from ..errors import TrainlabError, TrainlabWarning, format_names
 from ..loop.distributed import SINGLE_PROCESS, Distributed, launched
 from ..loop.evaluation import Evaluator, cut
 from ..loop.logs import Logged
-from ..loop.modes import Modes, modes_of, set_modes
+from ..loop.modes import Modes
 from ..loop.precision import HALF_PRECISIONS
 from ..loop.results import as_result
-from ..loop.survey import Survey, evaluating, observed
+from ..loop.survey import Survey, observed, switched, to_eval
 from ..store.tensors import host_copy
 from ..torch_internals import uncompiled
 from .build import Components
@@ -51,7 +52,7 @@ def _first_batches(components: Components, role: str, source: Source) -> Iterato
     share = Share(launched()[1], 0)
     for number in range(_MOST_TRIES):
         batch = None
-        with suppress(Exception), without_trace((source.dataset, source.collate_fn), strict=False):
+        with suppress(Exception), without_trace(source.dataset, strict=False), without_trace(source.collate_fn):
             if isinstance(source, Loader):  # This starts no workers.
                 loaded = source.load(next(islice(source.requests(0), number, None)), None, share)
             else:
@@ -72,46 +73,45 @@ def _roots(components: Components) -> dict[str, Any]:
 def _call(components: Components, step_fn: Callable[..., Any], batch: Batch) -> Iterator[Any]:
     """What a step function gives for each of its phases."""
     seed_at(components.seed, "rehearsal", device=components.device)
-    carry = [{}] if components.config.windows else []
+    carry: list[Any] = [{}] if components.config.windows else []
     given = step_fn(components.config.model, cloned(batch.data_on(components.device)), *carry)
     yield from (result for _, result in given) if isinstance(given, Iterator) else [given]
 
 
 def _training_pass(components: Components, batch: Batch, survey: Survey) -> list[float]:
-    model, numbers = uncompiled(components.config.model), list[float]()
-    modes = modes_of(model)
-    try:
-        Modes(model, components.optimizers.values()).wake()
-        with torch.enable_grad():
-            for result in _call(components, components.step_fn, batch):
-                loss = as_result(result).loss
-                numbers += loss.values.detach().flatten().tolist()
-                if (objective := loss.objective()).requires_grad:
-                    objective.backward()
-                gradients = [weight.grad for weight in survey.trained if weight.grad is not None]
-                numbers.append(float(get_total_norm([gradient for gradient in gradients if not gradient.is_sparse])))
-    finally:
-        set_modes(model, modes)
+    numbers: list[float] = []
+    with torch.enable_grad():
+        for result in _call(components, components.step_fn, batch):
+            loss = as_result(result).loss
+            numbers += loss.values.detach().flatten().tolist()
+            if (objective := loss.objective()).requires_grad:
+                objective.backward()
+            gradients = [weight.grad for weight in survey.trained if weight.grad is not None]
+            numbers.append(float(get_total_norm([gradient for gradient in gradients if not gradient.is_sparse])))
     return numbers
 
 
-def _rehearsed(components: Components, batch: Batch, compute: Callable[[Survey], list[float]]) -> list[float] | None:
-    """What `compute` gives, or None if it raises. Either way it is watched and undone."""
-    roots, optimizers, copies = _roots(components), components.optimizers.values(), {}
+def _copies_on_host(survey: Survey) -> dict[int, Tensor]:
+    """By id, copies of a model's tensors, but for those of a frozen base."""
+    frozen = {id(tensor) for tensor in survey.still.values() if not tensor.requires_grad}
+    tensors = [*survey.weights.values(), *(buffer for module in survey.modules for buffer in module.buffers(False))]
+    return {id(tensor): host_copy(tensor) for tensor in tensors if id(tensor) not in frozen}
+
+
+def _rehearsed(components: Components, batch: Batch, evaluator: Evaluator | None = None) -> list[float] | None:
+    """Watch and undo the training step, or an `evaluator`'s. Returns the former's numbers, or None if it raises."""
+    roots, optimizers = _roots(components), components.optimizers.values()
+    survey = Survey(roots | {"": components.extras}, optimizers)
+    # A bad sample may make an accelerator unusable, and must then be found on the CPU.
+    copies = {} if components.device.type == "cpu" else _copies_on_host(survey)
+    switch = to_eval if evaluator else lambda _: Modes(roots["model"], optimizers).wake()
     with warnings.catch_warnings(action="ignore"), Logged(1, replaying=True), components.computing():
-        if components.device.type != "cpu":  # A bad sample may make the device unusable, and must then be found here.
-            survey = Survey(roots | {"": components.extras})
-            still = {*map(id, survey.still.values())} - {
-                id(weight) for weight in survey.weights.values() if weight.requires_grad
-            }
-            tensors = [
-                *survey.weights.values(),
-                *(buffer for module in survey.modules for buffer in module.buffers(False)),
-            ]
-            copies = {id(tensor): host_copy(tensor) for tensor in tensors if id(tensor) not in still}
         try:
-            with observed(roots, components.extras, optimizers) as survey:
-                return compute(survey)
+            with switched(survey, switch), observed(roots, components.extras, optimizers), torch.no_grad():
+                if evaluator is None:
+                    return _training_pass(components, batch, survey)
+                deque(_call(components, evaluator.step_fn, batch), maxlen=0)
+                return []
         except Exception as raised:
             if not is_lost(components.device):
                 return None  # Training will meet the error, and knows what to do about it.
@@ -122,9 +122,9 @@ def _rehearsed(components: Components, batch: Batch, compute: Callable[[Survey],
             raise error from None
 
 # %% ../../nbs/trainer/rehearsal.ipynb #8140fe1f
-def _differ(components: Components, first: list[float], second: list[float] | None) -> bool:
+def _differ(components: Components, first: list[float], second: list[float]) -> bool:
     """Whether two passes differ by more than the device's own noise."""
-    if second is None or len(first) != len(second):
+    if len(first) != len(second):
         return True
     is_half = components.config.precision in HALF_PRECISIONS or any(
         weight.itemsize < 4 and weight.requires_grad for weight in components.config.model.parameters()
@@ -134,15 +134,16 @@ def _differ(components: Components, first: list[float], second: list[float] | No
 
 
 _HIDDEN = (
-    "The first step was computed twice from the same state, and {difference}. So it depends on something that it "
-    "changes and that trainlab does not hold, such as a global counter, tensor, random generator or iterator. A resumed "
-    "run would differ. Keep that in a module, or pass it as state={{'name': the_object}}; for a counter, read "
-    "tl.current_step(). If it cannot be saved, as an iterator or a clock cannot, state=False trains without this check."
+    "The first step was computed twice from the same state, and a loss or a gradient's norm was {:.7g} and then "
+    "{:.7g}. So the step depends on something that it changes and that trainlab does not hold, such as a global "
+    "counter, tensor or random generator, and a resumed run would differ. Keep that in a module, or pass it as "
+    "state={{'name': the_object}}; for a counter, read tl.current_step(). If it cannot be saved, as an iterator or a "
+    "clock cannot, state=False trains without this check."
 )
 
 
 def rehearse_step(components: Components, dist: Distributed = SINGLE_PROCESS, checks: bool = True) -> None:
-    """Find what the training step uses. If this `checks`, refuse a step that does not repeat. Every rank must call it."""
+    """Find what the training step uses. If this `checks`, refuse a step that does not repeat. All ranks call it."""
     extras, source = components.extras, components.source
     if source is None or "train" in extras.observed:
         return
@@ -150,7 +151,7 @@ def rehearse_step(components: Components, dist: Distributed = SINGLE_PROCESS, ch
     for batch in _first_batches(components, "train", source):
         if not all(dist.exchange("a rehearsal", batch is not None)) or batch is None:
             continue
-        compute = functools.partial(_rehearsed, components, batch, functools.partial(_training_pass, components, batch))
+        compute = functools.partial(_rehearsed, components, batch)
         firsts = dist.run_on_each("a rehearsal", compute)
         if all(numbers and np.isfinite(numbers).all() for numbers in firsts):
             extras.observed.add("train")
@@ -161,25 +162,17 @@ def rehearse_step(components: Components, dist: Distributed = SINGLE_PROCESS, ch
 
 
 def _require_same(components: Components, first: list[float], second: list[float] | None) -> None:
-    if not _differ(components, first, second):
+    if second is None or not _differ(components, first, second):  # Training will meet an error, and report it as it is.
         return
-    difference = "raised an error the second time"
-    if second is not None:
-        one, other = max(zip(first, second, strict=False), key=lambda pair: abs(pair[0] - pair[1]), default=(0, 0))
-        difference = f"a loss or a gradient's norm was {one:.7g} and then {other:.7g}"
+    pairs = zip_longest(first, second, fillvalue=0.0)
+    message = _HIDDEN.format(*max(pairs, key=lambda pair: abs(pair[0] - pair[1])))
     if not components.is_from_release:
-        raise TrainlabError(_HIDDEN.format(difference=difference))
-    warnings.warn(f"{_HIDDEN.format(difference=difference)}\nThis run carries on as it was begun.", TrainlabWarning, 2)
+        raise TrainlabError(message)
+    warnings.warn(f"{message}\nThis run carries on as it was begun.", TrainlabWarning, stacklevel=2)
 
 # %% ../../nbs/trainer/rehearsal.ipynb #1e61dc1c
 def _has_functions(*roots: Any) -> bool:
     return any(callable(root) and not isinstance(root, nn.Module) for root in roots)
-
-
-def _evaluation_pass(components: Components, evaluator: Evaluator, batch: Batch, survey: Survey) -> list[float]:
-    with evaluating(components.config.model, *evaluator.roots, undo_all=True):
-        list(_call(components, evaluator.step_fn, batch))
-    return []
 
 
 def rehearse_evaluation(components: Components, evaluator: Evaluator) -> None:
@@ -191,7 +184,7 @@ def rehearse_evaluation(components: Components, evaluator: Evaluator) -> None:
     if _has_functions(*evaluator.roots) or Survey(_roots(components) | {"": extras}).still:
         materialise(components)
         if batch := next(filter(None, _first_batches(components, role, evaluator.source)), None):
-            _rehearsed(components, batch, functools.partial(_evaluation_pass, components, evaluator, batch))
+            _rehearsed(components, batch, evaluator)
             extras.observed.add(role)
 
 
@@ -204,7 +197,7 @@ def rehearse_steps(components: Components, dist: Distributed = SINGLE_PROCESS, c
 
 
 def rehearse_for_scoring(components: Components) -> None:
-    """Before a trainer that has not trained is used: adopt what its functions run, under the names that training gives."""
+    """Before an untrained trainer is used: adopt what its functions run, under the names that training gives."""
     config = components.config
     if launched()[1] == 1 and not components.extras.observed and _has_functions(config.loss_fn, config.train_step):
         with kept_generators(components.device):
