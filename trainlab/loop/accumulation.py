@@ -8,6 +8,7 @@ __all__ = ['Gradients', 'weights_of', 'InnerGradients', 'Accumulation']
 # %% ../../nbs/loop/accumulation.ipynb #4706e0be
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -201,10 +202,10 @@ class Accumulation:
 
     def _sums(self) -> list[tuple[str | None, float, float]]:
         """The name, Σwv and Σw of each group in each batch. A batch with no unweighted term counts as zero in those."""
-        names, numbers = [], []
+        names, numbers = list[str | None](), list[Any]()
         with torch.no_grad():
             for groups, size in self._batches:
-                for name, parts in ({_SAMPLES: []} | groups).items():
+                for name, parts in ({_SAMPLES: list[Loss]()} | groups).items():
                     names.append(name)
                     numbers += [_total(parts, size), parts[0].sums(size)[1]] if parts else [0.0, size]
         on_host = to_host(numbers)

@@ -9,13 +9,12 @@ __all__ = ['SampleRecorder', 'Recorder']
 import hashlib
 import warnings
 from array import array
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from ..data.batches import Batch
 from ..data.structure import tensors_in
 from ..errors import TrainlabWarning
-from .evaluation import Evaluator
 from .plugins import Plugin, TrainState
 from .row_order import REORDERED
 from .scores import Scores
@@ -28,11 +27,11 @@ from ..store.writer import RunWriter
 class SampleRecorder(Plugin):
     """Writes each sample's loss to the history. In the sets called `streams` a sample is known by its name alone.
 
-    An `evaluator` of the training step is given if that step might change the order of its rows.
+    If the training step might change the order of its rows, `reorders` tests that on a batch.
     """
 
-    def __init__(self, streams: Collection[str] = (), evaluator: Evaluator | None = None) -> None:
-        self.streams, self.evaluator = streams, evaluator
+    def __init__(self, streams: Collection[str] = (), reorders: Callable[[Batch], bool] | None = None) -> None:
+        self.streams, self._reorders = streams, reorders
         self.next_order_test, self.reordered = 0, False
         self._names: dict[str, array[int]] = {}  # by set: a hash of each index's stored name, or 0 if it has none
         self._warned: set[str] = set()
@@ -44,8 +43,8 @@ class SampleRecorder(Plugin):
 
     def on_step(self, training: TrainState, step: Step) -> None:
         phase = step.phases[-1]
-        if self.evaluator and phase.samples and not self.reordered and step.number >= self.next_order_test:
-            self._test_order(training, self.evaluator, phase)
+        if self._reorders and phase.samples and not self.reordered and step.number >= self.next_order_test:
+            self._test_order(training, self._reorders, phase)
         if self.reordered:
             return self._warn(training, "train", REORDERED)
         for batch, values in phase.samples:
@@ -53,13 +52,13 @@ class SampleRecorder(Plugin):
         if len(phase.samples) < len(step.batches) and (cause := _why_unrecorded(step)):
             self._warn(training, "train", cause)
 
-    def _test_order(self, training: TrainState, evaluator: Evaluator, phase: Phase) -> None:
+    def _test_order(self, training: TrainState, reorders: Callable[[Batch], bool], phase: Phase) -> None:
         """Test the order at the first step, and again now and then when a sample is about to stand out by its loss."""
         stands_out = max(max(values) for _, values in phase.samples) > 5 * abs(phase.loss)
         if phase.batches and len(phase.batches[0].indexes) > 1 and (stands_out or not self.next_order_test):
             self.next_order_test = 4 * training.step if stands_out else 1
             with training.inventory.preserved():
-                self.reordered = evaluator.reorders(training.model, phase.batches[0])
+                self.reordered = reorders(phase.batches[0])
 
     def on_validation(self, training: TrainState, scores: Scores) -> None:
         for role, batch, values in scores.losses:
@@ -79,7 +78,7 @@ class SampleRecorder(Plugin):
             return
         indexes = batch.indexes
         if role not in self.streams:
-            if batch.given_names or self._names.get(role, True):
+            if batch.given_names or role not in self._names or self._names[role]:
                 self._note_names(writer, role, batch)
         elif batch.given_names and batch.given_names != [str(index) for index in indexes]:
             indexes = list(map(_number_for, batch.names))

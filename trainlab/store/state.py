@@ -32,8 +32,8 @@ def to_checkpoint(state: Any, where: str = "state", _copies: dict[Any, torch.Ten
     if isinstance(state, torch.Tensor):
         address = address_of(state)
         if address not in copies:
-            require_storable(state, where)
-            copies[address] = _with_side(host_copy(state), state)
+            require_storable(on_host := host_copy(state), where)
+            copies[address] = _with_side(on_host, state)
         return copies[address]
     if isinstance(state, np.ndarray | np.generic) and state.dtype.kind in "biufcU":
         return {TAG: "numpy", "type": state.dtype.str, "shape": state.shape, "bytes": bytearray(state.tobytes())}

@@ -58,6 +58,8 @@ def copy_of(tensor: Tensor, device: str | None = None) -> Tensor:
 
 def host_copy(tensor: Tensor) -> Tensor:
     """A copy on the CPU."""
+    if is_wrapper(tensor) and not tensor.is_cpu:  # Its class knows what it is on the CPU, which may be a plain tensor.
+        tensor = tensor.detach().cpu()
     return copy_of(tensor, "cpu")
 
 

@@ -20,6 +20,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from ..config import EvalSet, TrainerConfig, choose_device, named_optimizers
+from ..data.batches import Batch
 from ..data.classes import ClassRule
 from ..data.hub import collate_for
 from ..data.inputs import Keys, parameters_of
@@ -218,7 +219,7 @@ class Components:
         self.schedules = _schedules(config, self.validators, self.monitor)
         self.scaler = LossScale() if config.precision == "fp16" else None
         streams = [role for role, source in sources.items() if isinstance(source, Stream)]
-        samples = SampleRecorder(streams, self._training_evaluator())
+        samples = SampleRecorder(streams, self._order_test())
         compiled = bool(config.compile) or is_compiled(config.train_step)
         self.layers = LayerRecorder(config.layers_every, compiled)
         self.previews = self._previews()
@@ -239,14 +240,15 @@ class Components:
         valid = {prefix: one.dataset for prefix, one in eval_sets(config.valid, "valid").items()}
         self.tracking = Tracking(as_trackers(config.trackers), {"train": config.train} | valid)
 
-    def _training_evaluator(self) -> Evaluator | None:
-        """What runs the training step on a batch, if that step might change the order of its rows."""
+    def _order_test(self) -> Callable[[Batch], bool] | None:
+        """What says whether the training step changes the order of a batch's rows, if it might."""
         config = self.config
         if self.source is None or not _may_reorder(self._plain_step_fn):
             return None
         windows = config.windows and (lambda window: [window])  # Its batches have been cut already.
         roots = [config.loss_fn, config.train_step, self.extras]
-        return Evaluator("train", self.source, self.step_fn, (), windows, self.device, roots=roots)
+        evaluator = Evaluator("train", self.source, self.step_fn, (), windows, self.device, roots=roots)
+        return functools.partial(evaluator.reorders, config.model)
 
     def _guard(self) -> GuardPlugin | None:
         config = self.config

@@ -28,8 +28,9 @@ from ..data.sources import Source
 from ..data.structure import cloned
 from ..data.traces import without_trace
 from ..errors import TrainlabError, TrainlabWarning, format_names
+from ..loop.batches import cut
 from ..loop.distributed import SINGLE_PROCESS, Distributed, launched
-from ..loop.evaluation import Evaluator, cut
+from ..loop.evaluation import Evaluator
 from ..loop.logs import Logged
 from ..loop.modes import Modes
 from ..loop.precision import HALF_PRECISIONS
