@@ -49,7 +49,7 @@ def _run(page):
         except BaseException:
             return traceback.format_exc()
         finally:
-            if kernel := sys.modules.get("trainlab.trainer.kernel"):
+            if kernel := sys.modules.get("trainlab.trainer.steering.kernel"):
                 kernel.stop_all()
 
 

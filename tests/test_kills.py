@@ -12,10 +12,10 @@ from collections import Counter
 from jobs import assert_same_run, finish, processes, start, train
 from test_state import BUILDS, built
 
+from trainlab.evaluation.validation import Validator
 from trainlab.loop.step import TrainStep
-from trainlab.loop.validation import Validator
 from trainlab.store import writer
-from trainlab.trainer.commands import Commands
+from trainlab.trainer.steering.commands import Commands
 
 ACTIVITIES = {
     "training": (TrainStep, "take", 12),

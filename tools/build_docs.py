@@ -68,7 +68,7 @@ def stage() -> None:
 def _in_reading_order(pattern: str) -> list[str]:
     """The staged files that match, each notebook after those whose modules its own module imports."""
     needs = {}
-    for path in sorted(STAGE.glob(pattern)):
+    for path in sorted(filter(Path.is_file, STAGE.glob(pattern))):
         name = path.relative_to(STAGE)
         source = path.suffix == ".ipynb" and read_nb(ROOT / name).cells
         imports = next((cell.source for cell in source or () if re.match(r"# ?\| export", cell.source)), "")

@@ -29,9 +29,9 @@ ROOT = Path(__file__).resolve().parent.parent
 FOR_READERS = ("tutorials/*", "index")
 KEPT = (
     *FOR_READERS,
-    "loop/*",
+    *("distributed", "state/*", "loop/*", "loop/objective/*", "evaluation/*"),
     "metrics/*",
-    *(f"hunt/{name}" for name in ("detectors", "diagnosis", "guard", "health", "policies", "trace", "watched")),
+    *(f"hunt/guard/{name}" for name in ("detectors", "diagnosis", "plugin", "health", "policies", "trace", "watched")),
     *(f"ui/{name}" for name in ("listening", "media", "player", "previews", "samples")),
     *(f"ui/{name}" for name in ("curves", "dashboard", "incidents", "suspects")),
     *(f"recipes/denoise/{name}" for name in ("demucs", "denoiser", "losses", "spectral")),

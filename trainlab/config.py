@@ -22,9 +22,9 @@ import torch
 from torch import nn
 from torch.optim import LBFGS, Optimizer
 
+from .distributed import launched
 from .errors import TrainlabError, unknown_name
-from .hunt.policies import Guard
-from .loop.distributed import launched
+from .hunt.guard.policies import Guard
 from .loop.goals import Goal
 from .loop.plugins import Plugin
 from .loop.precision import PRECISIONS

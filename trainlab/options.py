@@ -18,7 +18,7 @@ from torch.optim import Optimizer, lr_scheduler
 
 from .config import recipe_defaults
 from .errors import TrainlabError, unknown_name
-from .hunt.policies import Guard
+from .hunt.guard.policies import Guard
 from .loop.goals import Goal
 from .loop.muon import Muon
 from .loop.schedules import warmup_cosine

@@ -18,8 +18,8 @@ import numpy as np
 import pandas as pd
 
 from .errors import TrainlabError, TrainlabWarning, format_names, unknown_name
-from .hunt.incidents import Incident, incident_table, read_incident
-from .hunt.layer_findings import LayerFinding, layer_findings
+from .hunt.guard.incidents import Incident, incident_table, read_incident
+from .hunt.layers.findings import LayerFinding, layer_findings
 from .store import inbox, queries
 from .store.folder import RunFolder, run_folders
 from .store.layers import read_layers
@@ -248,7 +248,7 @@ class Run:
             averaged: With `ema=`, whether to take the average of the weights. False takes those that the optimizer
                 stepped.
         """
-        from trainlab.loop.held_weights import load_checkpoint
+        from trainlab.state.held_weights import load_checkpoint
 
         load_checkpoint(model, self.folder, checkpoint, averaged)
         return model
@@ -363,7 +363,7 @@ class Run:
         Args:
             name: The sample's name, as the run's tables give it.
         """
-        from trainlab.hunt.evidence import kept_clip
+        from trainlab.hunt.suspects.evidence import kept_clip
 
         try:
             return self._access.sample_named(self, str(name))
@@ -431,7 +431,7 @@ class Run:
             folds: For a classifier, first train this many copies of the run, each without a part of the samples, and
                 add their votes on the samples that they did not see. 0 trains none.
         """
-        from trainlab.hunt.suspects import notes_in, rank_suspects
+        from trainlab.hunt.suspects.ranking import notes_in, rank_suspects
 
         if folds:
             self._access.vote_out_of_fold(self, folds)

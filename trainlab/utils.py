@@ -10,25 +10,25 @@ __all__ = ['can_export', 'choose_device', 'ctc_losses', 'evaluating', 'format_na
 
 # %% ../nbs/utils.ipynb #5e7fd131
 from .config import choose_device as choose_device
+from .data.batching.structure import to_device as to_device
 from .data.loading import torch_threads as torch_threads
 from .data.seeds import generator_at as generator_at
 from .data.seeds import kept_generators as kept_generators
-from .data.structure import to_device as to_device
 from .deploy.export import can_export as can_export
 from .deploy.runtime import is_export as is_export
 from .errors import format_names as format_names
 from .errors import require as require
 from .errors import unknown_name as unknown_name
 from .files import write_atomic as write_atomic
-from .loop.losses import ctc_losses as ctc_losses
+from .loop.objective.losses import ctc_losses as ctc_losses
 from .loop.precision import full_precision as full_precision
-from .loop.survey import evaluating as evaluating
 from .processes import release_memory as release_memory
 from .publishing import new_output as new_output
 from .recipe_kit.hub import from_pretrained as from_pretrained
 from .recipe_kit.hub import keep_pretrained as keep_pretrained
 from .recipe_kit.hub import quietly as quietly
 from .recipe_kit.registry import load_from_file as load_from_file
+from .state.survey import evaluating as evaluating
 from .tables import read_table as read_table
 from .tables import read_text as read_text
 

@@ -46,19 +46,25 @@ website:
       contents:
         - docs/developing.md
         - section: The core, to read first
-          contents: [nbs/trainer/engine.ipynb, nbs/loop/step.ipynb, nbs/hunt/guard.ipynb]
+          contents: [nbs/trainer/engine.ipynb, nbs/loop/step.ipynb, nbs/hunt/guard/plugin.ipynb]
         - section: Audio files
           contents: [nbs/audio/*]
         - section: Data
-          contents: [nbs/data/*]
+          contents: [nbs/data/*, nbs/data/batching/*, nbs/data/corpora/*, nbs/data/splitting/*]
+        - section: Shards
+          contents: [nbs/data/shards/*]
         - section: The run folder
           contents: [nbs/store/*]
+        - section: State
+          contents: [nbs/state/*]
         - section: The loop
-          contents: [nbs/loop/*]
+          contents: [nbs/distributed.ipynb, nbs/loop/objective/*, nbs/loop/*]
+        - section: Evaluation
+          contents: [nbs/evaluation/*]
         - section: Metrics
           contents: [nbs/metrics/*]
         - section: Hunting
-          contents: [nbs/hunt/*]
+          contents: [nbs/hunt/guard/*, nbs/hunt/suspects/*, nbs/hunt/layers/*, nbs/hunt/*]
         - section: Export
           contents: [nbs/deploy/*]
         - section: Trackers
@@ -66,7 +72,7 @@ website:
         - section: Widgets
           contents: [nbs/ui/*]
         - section: The Trainer
-          contents: [nbs/trainer/*]
+          contents: [nbs/trainer/*, nbs/trainer/preflight/*, nbs/trainer/saving/*, nbs/trainer/steering/*]
         - section: Runs, options and helpers
           contents: [nbs/*.ipynb]
         - section: Writing recipes

@@ -13,7 +13,7 @@ from planted import LISTED, planted, write_pairs
 from torch.utils.data import TensorDataset
 
 from trainlab.hunt.audit import audit
-from trainlab.hunt.suspects import rank_suspects
+from trainlab.hunt.suspects.ranking import rank_suspects
 from trainlab.store.folder import RunFolder
 from trainlab.store.history import Position
 from trainlab.store.samples import RECORD

@@ -13,7 +13,7 @@ from sklearn.metrics import average_precision_score
 
 import trainlab as tl
 from trainlab.data.pairs import PairedAudio
-from trainlab.hunt.suspects import rank_suspects
+from trainlab.hunt.suspects.ranking import rank_suspects
 from trainlab.recipes.denoise.losses import compressed_loss, l1_loss, si_sdr_loss
 from trainlab.recipes.denoise.spectral import SpectralDenoiser
 

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
 import trainlab as tl
-from trainlab.loop.losses import as_loss
+from trainlab.loop.objective.losses import as_loss
 
 sys.path.append(str(Path(__file__).parent.parent))
 from ranks import on_ranks

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import trainlab as tl
-from trainlab.loop.losses import as_loss
+from trainlab.loop.objective.losses import as_loss
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 

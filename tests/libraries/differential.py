@@ -18,7 +18,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, default_collate
 
 import trainlab as tl
-from trainlab.data.structure import to_device
+from trainlab.data.batching.structure import to_device
 
 EPOCHS, SAMPLES, BATCH = 3, 16, 4
 OPAQUE = "not simply one of torch's stock losses"  # the warning for an own loss of several terms

@@ -40,8 +40,8 @@ def _from_function(source: str) -> Any:
 def _gathered(source: str, target: Path | None, partial: bool, pair_by: str | None) -> dict[str, Any]:
     """The samples to pack, by the folder within the output that they go to."""
     from trainlab.audio.files import AUDIO_SUFFIXES, find_files, find_pair_folders
-    from trainlab.data.gathering import folder_samples, pair_samples, stored_samples
-    from trainlab.data.tars import shards_in
+    from trainlab.data.shards.gathering import folder_samples, pair_samples, stored_samples
+    from trainlab.data.shards.tars import shards_in
 
     path, layout = Path(source).expanduser(), None
     if target:
@@ -69,7 +69,7 @@ def _gathered(source: str, target: Path | None, partial: bool, pair_by: str | No
 
 
 def _described(paths: list[Path]) -> dict[str, Any]:
-    from trainlab.data.shardstreams import shard_samples
+    from trainlab.data.shards.streams import shard_samples
 
     fields, samples = Counter[str](), 0
     for path in paths:
@@ -95,8 +95,8 @@ def pack(
 ) -> None:
     """Write a dataset as WebDataset shards."""
     from trainlab.data.seeds import kept_generators, seed_at
-    from trainlab.data.shard_writer import shard_folder, write_shards
-    from trainlab.data.tars import SHARD_SUFFIXES
+    from trainlab.data.shards.tars import SHARD_SUFFIXES
+    from trainlab.data.shards.writer import shard_folder, write_shards
 
     names = [name.strip() for name in fields.split(",")] if fields else None
     with answering(as_json) as answer, kept_generators():

@@ -17,7 +17,7 @@ from ..errors import TrainlabError
 
 # %% ../../nbs/cli/train.ipynb #7926dac1
 def _fit(recipe: Any, trainer: Any) -> None:
-    from trainlab.loop.distributed import rank
+    from trainlab.distributed import rank
 
     if not trainer.config.goal:
         raise TrainlabError("Say how long to train: add steps=…, epochs=… or minutes=… to the command.")

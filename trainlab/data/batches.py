@@ -20,10 +20,8 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import ConcatDataset, Subset, default_collate, get_worker_info
 
-from .hub import column_names
-from .order import Request
-from .padding import padding_of
-from trainlab.data.structure import (
+from .batching.padding import padding_of
+from trainlab.data.batching.structure import (
     PADDING,
     leaves_of,
     named_fields,
@@ -33,6 +31,8 @@ from trainlab.data.structure import (
     unsound_rows,
     with_fields,
 )
+from .hub import column_names
+from .order import Request
 from ..errors import TrainlabError, format_names, is_system_error
 from ..store.secrets import scrubbed
 

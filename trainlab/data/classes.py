@@ -18,12 +18,12 @@ import torch
 from torch import nn
 
 from .batches import Batch, Loaded, unsound_in
+from .batching.structure import named_fields, tensors_in
 from .loading import Loader
 from .names import without_index
 from .order import Cursor, Request
 from .seeds import generator_at, restored_generators
 from .sources import Source
-from .structure import named_fields, tensors_in
 from .traces import without_trace
 from ..errors import format_names
 

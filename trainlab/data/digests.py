@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .structure import leaves_of
+from .batching.structure import leaves_of
 from ..store.secrets import scrubbed
 
 # %% ../../nbs/data/digests.ipynb #401979b2

@@ -13,8 +13,8 @@ from typing import Any
 
 from torch.utils.data import Subset
 
-from .inputs import Keys
-from .padding import pad_collate
+from .batching.inputs import Keys
+from .batching.padding import pad_collate
 
 # %% ../../nbs/data/hub.ipynb #f5797f30
 _PATHS = ("path", "file", "audio_filepath", "audio_path", "file_name")

@@ -22,12 +22,12 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_convert
 
 from .batches import Batch, Failure, Loaded, collated
+from .batching.labels import with_label
+from .batching.padding import settle_axes
+from .batching.rows import Collator, Study
 from .fetching import Fetcher
-from .labels import with_label
 from .names import Naming, composed
 from .order import Cursor, Order, Request, SamplerOrder, length_of
-from .padding import settle_axes
-from .rows import Collator, Study
 from .seeds import seed_at
 from .shares import WHOLE, Share
 from .spawning import MAIN_GUARD, ByValue, checksum_of, needs_copies, worker_context

@@ -21,8 +21,8 @@ from torch.utils.data import Dataset
 from ..audio.io import AudioError, AudioInfo, audio_info, read_audio, std_scale
 from ..audio.pairing import pair_folders
 from .names import note_crop
-from .origins import SampleOrigin
-from .splits import split
+from .splitting.origins import SampleOrigin
+from .splitting.splits import split
 from ..errors import TrainlabError, TrainlabWarning, unknown_name
 
 # %% ../../nbs/data/pairs.ipynb #6fe09636

@@ -20,16 +20,16 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, default_convert
 
 from .batches import Batch, Failure, Loaded, stored_name
+from .batching.padding import settle_axes
+from .batching.rows import Collator
+from .batching.structure import count_samples, is_alike_list, leaves_of, select_rows
 from .bookmarks import Bookmark, Bookmarks, look_of
 from .digests import digest_of
 from .loading import seed_collate, tell_epoch, torch_threads
 from .names import Crop, with_crop
 from .order import Cursor, OwnGenerators, Request, generators_of, length_of, samplers_of
-from .padding import settle_axes
-from .rows import Collator
 from .seeds import seed_at
 from .shares import WHOLE, Share
-from .structure import count_samples, is_alike_list, leaves_of, select_rows
 from ..errors import TrainlabError, TrainlabWarning
 
 # %% ../../nbs/data/streams.ipynb #c9c30a13

@@ -18,8 +18,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..data.batching.structure import cloned, count_samples, select_rows, tensors_in, to_device
 from ..data.seeds import kept_generators, seed_at
-from ..data.structure import cloned, count_samples, select_rows, tensors_in, to_device
 from trainlab.deploy.adapters import (
     adapter_folder,
     base_again,
@@ -33,8 +33,8 @@ from trainlab.deploy.adapters import (
 )
 from .signature import Call, cut_from_graphs
 from ..errors import TrainlabError, format_names, require
-from ..loop.attributes import Changes
-from ..loop.survey import Survey, evaluating
+from ..state.attributes import Changes
+from ..state.survey import Survey, evaluating
 from ..store.checkpoints import attributes_in
 from ..store.folder import RunFolder
 

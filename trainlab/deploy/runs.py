@@ -20,7 +20,7 @@ from .export import ExportError, check_folder, export_onnx
 from .signature import Call, cpu_copy
 from ..errors import TrainlabError, unknown_name
 from ..loop.plugins import Plugin, TrainState
-from ..loop.survey import evaluating
+from ..state.survey import evaluating
 from ..store.checkpoints import load_into
 from ..store.folder import RunFolder
 from ..store.trust import trust_export

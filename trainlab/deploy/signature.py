@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..data.structure import map_leaves
+from ..data.batching.structure import map_leaves
 from ..errors import TrainlabError, format_names, unknown_name
 from ..torch_internals import uncompiled
 

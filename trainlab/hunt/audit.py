@@ -18,8 +18,8 @@ from ..audio.files import find_audio
 from ..audio.fingerprints import narrowed
 from ..audio.io import AudioError
 from ..audio.pairing import pair_folders
-from ..data.listings import is_audio
-from ..data.manifest import Manifest, ManifestEntry
+from ..data.corpora.listings import is_audio
+from ..data.corpora.manifest import Manifest, ManifestEntry
 from ..errors import TrainlabError, TrainlabWarning, format_names
 from .audio_checks import Examined, examine, examine_files, weigh_signals
 from .duplicates import Partner, Sound, find_copies, sound_in, weigh_partners

@@ -18,8 +18,8 @@ import numpy as np
 from torch.utils.data import ConcatDataset
 
 from ..data.batches import Batch
+from ..data.corpora.manifest import Manifest
 from ..data.loading import Loader, torch_threads
-from ..data.manifest import Manifest
 from ..data.names import composed, roots_of, without_index
 from ..data.order import Cursor, Order
 from ..data.pairs import PairedAudio

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..distributed import Distributed
 from ..errors import TrainlabError
-from .distributed import Distributed
-from .losses import Loss, SumOfTerms
 from .measures import to_host
+from .objective.losses import Loss, SumOfTerms
 from ..torch_internals import version
 
 # %% ../../nbs/loop/accumulation.ipynb #a88189fd

@@ -15,10 +15,10 @@ from ..data.batches import Batch
 from ..data.seeds import restored_generators
 from ..errors import TrainlabError
 from .batches import DistributedBatches
-from .placement import set_aside, taken_back
 from .plugins import TrainState
-from .snapshots import Snapshot
 from .step import Phase, TrainStep, Verdict, judge_finite
+from ..state.placement import set_aside, taken_back
+from ..state.snapshots import Snapshot
 from ..store.checkpoints import Checkpoint
 
 # %% ../../nbs/loop/attempt.ipynb #997eb445

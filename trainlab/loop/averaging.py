@@ -16,9 +16,9 @@ from torch.nn.parameter import is_lazy
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from ..errors import TrainlabError
-from .held_weights import differing
 from .plugins import Plugin, TrainState
 from .step import Step
+from ..state.held_weights import differing
 from ..store.tensors import checksum, is_wrapper
 from ..torch_internals import uncompiled
 

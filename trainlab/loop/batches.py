@@ -18,8 +18,8 @@ from ..data.order import Cursor, Request
 from ..data.seeds import seed_at
 from ..data.shares import Share
 from ..data.sources import Source, mark_of
+from ..distributed import SINGLE_PROCESS, Distributed
 from ..errors import TrainlabError
-from .distributed import SINGLE_PROCESS, Distributed
 
 # %% ../../nbs/loop/batches.ipynb #5d1fcc40
 def _in_order(each: Sequence[Sequence[Batch]]) -> list[Batch]:

@@ -21,8 +21,8 @@ from torch.nn.utils import get_total_norm
 
 from ..data.batches import Batch
 from .logs import Logged
-from .losses import Loss
-from .results import Result
+from .objective.losses import Loss
+from .objective.results import Result
 
 # %% ../../nbs/loop/measures.ipynb #ab319821
 def to_host(values: Sequence[Any]) -> list[Any]:

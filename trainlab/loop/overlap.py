@@ -15,8 +15,8 @@ from ..data.loading import Loader
 from ..data.seeds import restored_generators
 from ..data.sources import datasets_in
 from .batches import DistributedBatches
-from .holders import Stepper, find_holders
 from .plugins import TrainState
+from ..state.holders import Stepper, find_holders
 
 # %% ../../nbs/loop/overlap.ipynb #b474c1e9
 NamedBy = Callable[[Mapping[str, Any]], Mapping[str, Any]]  # It gives the modules and steppers that some code names.

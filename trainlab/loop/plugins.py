@@ -19,17 +19,17 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ..data.batches import Loaded
+from ..data.batching.storing import batch_from, plain_batch
 from ..data.order import Cursor
 from ..data.seeds import seed_at
 from ..data.sources import Source
-from ..data.storing import batch_from, plain_batch
+from ..distributed import SINGLE_PROCESS, Distributed
 from ..errors import TrainlabError, TrainlabWarning
-from .distributed import SINGLE_PROCESS, Distributed
-from .inventory import Inventory
-from .placement import note_on_host, placed
 from .scores import Scores
 from .step import Step
 from .timing import Timer
+from ..state.inventory import Inventory
+from ..state.placement import note_on_host, placed
 from ..store.frozen import FrozenStore
 from ..store.history import Position
 from ..store.pruning import Facts

@@ -15,11 +15,11 @@ import torch
 from torch import nn
 
 from ..errors import unknown_name
-from .holders import storage_of
-from .placement import set_aside, taken_back
+from .objective.results import Result, Supervised, as_result
 from .plugins import Plugin, TrainState
-from .results import Result, Supervised, as_result
 from .step import Step
+from ..state.holders import storage_of
+from ..state.placement import set_aside, taken_back
 from ..torch_internals import map_tensors
 
 # %% ../../nbs/loop/precision.ipynb #bbe8886b

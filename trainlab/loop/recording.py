@@ -13,10 +13,10 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from ..data.batches import Batch
-from ..data.structure import tensors_in
+from ..data.batching.structure import tensors_in
 from ..errors import TrainlabWarning
+from .objective.row_order import REORDERED
 from .plugins import Plugin, TrainState
-from .row_order import REORDERED
 from .scores import Scores
 from .step import Phase, Step
 from .triggers import Every, Interval, steps

@@ -15,8 +15,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils.data import DistributedSampler
 
+from ..distributed import Distributed
 from ..errors import TrainlabError
-from .distributed import Distributed
 from ..torch_internals import buffer_table, forget_backward_passes, is_persistent
 
 # %% ../../nbs/loop/reduction.ipynb #d867b23a

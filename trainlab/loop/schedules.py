@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from ..data.inputs import parameters_of
+from ..data.batching.inputs import parameters_of
 from ..errors import TrainlabError, unknown_name
 from .plugins import Plugin, TrainState
 from .scores import Scores

@@ -22,19 +22,19 @@ from torch.nn.utils import clip_grad_norm_, clip_grad_value_, clip_grads_with_no
 from torch.optim import Optimizer
 
 from ..data.batches import Batch
+from ..data.batching.structure import cloned, detached, to_device
 from ..data.seeds import seed_at
-from ..data.structure import cloned, detached, to_device
+from ..distributed import SINGLE_PROCESS, Distributed
 from ..errors import TrainlabError, format_names, unknown_name
 from .accumulation import Accumulation, InnerGradients, weights_of
-from .distributed import SINGLE_PROCESS, Distributed
-from .inventory import Inventory
 from .logs import Logged
-from .losses import Loss
 from .measures import Spread, Tally, tally
+from .objective.losses import Loss
+from .objective.results import Result, as_result
 from .reduction import Reducer
-from .results import Result, as_result
-from .snapshots import Snapshot
 from .timing import Timer
+from ..state.inventory import Inventory
+from ..state.snapshots import Snapshot
 from ..torch_internals import is_compiled
 
 # %% ../../nbs/loop/step.ipynb #8f1970ec
@@ -97,7 +97,7 @@ class NotFinite(TrainlabError):
 
 
 class Verdict(NamedTuple):
-    """What a judge says of a phase. Without an `objection` it is committed, with its gradients clipped to any `limit`."""
+    """What a judge says of a phase. Without an `objection` it is committed, clipped to any `limit`."""
 
     objection: Exception | None = None
     limit: float | None = None
@@ -493,7 +493,7 @@ class TrainStep:
 
 # %% ../../nbs/loop/step.ipynb #e75f47d0
 class Transaction:
-    """One try at step `number`, with the loss multiplied by `scale` if there is one. Phases are added to `committed`."""
+    """One try at step `number`, with the loss multiplied by any `scale`. Phases are added to `committed`."""
 
     def __init__(
         self,

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from ..data.stand_ins import scores_of_stand_ins
+from ..data.batching.stand_ins import scores_of_stand_ins
 from ..errors import TrainlabError
 from . import pool
 

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.stand_ins import noise_like
-from ..data.structure import concatenated, leaves_of, map_leaves, select_rows, tensors_in
+from ..data.batching.stand_ins import noise_like
+from ..data.batching.structure import concatenated, leaves_of, map_leaves, select_rows, tensors_in
 
 # %% ../../nbs/metrics/joining.ipynb #5cb5c1f5
 Pair = tuple[Any, Any]

@@ -19,10 +19,10 @@ import numpy as np
 import torch
 
 from ..audio.io import wav_bytes
-from ..data.inputs import Keys
+from ..data.batching.inputs import Keys
 from ..data.order import Cursor
 from ..errors import TrainlabWarning
-from ..loop.evaluation import Evaluator
+from ..evaluation.evaluator import Evaluator
 from ..loop.plugins import Plugin, TrainState
 from .alignment import order_sources
 from .base import Metric

@@ -20,10 +20,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..data.stand_ins import scores_of_stand_ins
-from ..data.structure import CPU, detached, leaves_of, map_leaves, select_rows, tensors_in, to_device
+from ..data.batching.stand_ins import scores_of_stand_ins
+from ..data.batching.structure import CPU, detached, leaves_of, map_leaves, select_rows, tensors_in, to_device
 from ..errors import TrainlabError, TrainlabWarning
-from ..loop.evaluation import pieces
+from ..evaluation.evaluator import pieces
 from ..loop.plugins import Plugin, TrainState
 from ..loop.scores import Problem, Scores, UnscoredError
 from ..loop.step import Step

@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from ..data.remote import is_url
 from ..data.seeds import kept_generators, seed_at
+from ..data.shards.remote import is_url
 from ..errors import TrainlabError, TrainlabWarning, format_names
 from ..loop.goals import Goal
 from ..options import scheduler_for

@@ -14,7 +14,7 @@ from typing import Any
 
 from ..config import TrainerConfig, named_optimizers
 from ..errors import TrainlabError
-from ..hunt.policies import Guard
+from ..hunt.guard.policies import Guard
 from ..loop.goals import Goal
 from ..loop.schedules import as_schedules, scale_lr
 from ..options import GOAL_OPTIONS, GUARD_OPTIONS, TRAINER_OPTIONS, group, options_of

@@ -6,7 +6,7 @@
 __all__ = ['RecordSplit']
 
 # %% ../../nbs/recipe_kit/split_record.ipynb #27f2f919
-from ..data.splits import Split
+from ..data.splitting.splits import Split
 from ..loop.plugins import Plugin, TrainState
 
 # %% ../../nbs/recipe_kit/split_record.ipynb #a8c65442

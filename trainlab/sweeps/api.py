@@ -14,15 +14,15 @@ from typing import TYPE_CHECKING, Any, Self
 
 import pandas as pd
 
+from ..distributed import launched
 from ..errors import TrainlabError, require
-from ..loop.distributed import launched
 from ..run import Run
 from ..store.options import flat
 from ..store.sweeps import SweepFolder, SweepTrial, over_repeats
 from .plan import Plan, as_recipe
 from .trial import Job, TrialEnd, packed, run_in_process, slot_environment
-from ..trainer.cells import kernel_shell
-from ..trainer.kernel import live_sweeps, note_sweep, stop_leftovers
+from ..trainer.steering.cells import kernel_shell
+from ..trainer.steering.kernel import live_sweeps, note_sweep, stop_leftovers
 
 if TYPE_CHECKING:
     from trainlab.ui.sweeps import SweepView

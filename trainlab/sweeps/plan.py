@@ -20,7 +20,7 @@ from ..store.sweeps import REPEATS, SweepFolder, SweepTrial, trial_name
 from .search import Search, scored_points
 from .space import MOST_TRIALS, Range, as_recorded, grid, read_space
 from .trial import changes_to_trial, kept_options
-from ..trainer.reach import reached_by
+from ..trainer.saving.reach import reached_by
 
 # %% ../../nbs/sweeps/plan.ipynb #43ef9814
 def as_recipe(given: Any) -> Recipe:

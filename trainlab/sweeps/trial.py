@@ -38,13 +38,13 @@ from ..store.options import flat
 from ..store.secrets import scrubbed
 from .search import PRUNED, Pruning
 from ..trainer.api import Trainer
-from ..trainer.built_weights import first_sums, sums_of, unlike, weights_of
-from ..trainer.checkpointer import latest_state
-from ..trainer.earlier_calls import Volatile, other_experiment
-from ..trainer.hyperparameters import Hyperparameters
-from ..trainer.own_weights import origin_marks
-from ..trainer.resume_check import as_it_stands, changes, declare, incompatibility
-from ..trainer.starting import materialise
+from ..trainer.saving.built_weights import first_sums, sums_of, unlike, weights_of
+from ..trainer.saving.checkpointer import latest_state
+from ..trainer.saving.earlier_calls import Volatile, other_experiment
+from ..trainer.saving.hyperparameters import Hyperparameters
+from ..trainer.saving.own_weights import origin_marks
+from ..trainer.saving.resume_check import as_it_stands, changes, declare, incompatibility
+from ..trainer.saving.starting import materialise
 
 # %% ../../nbs/sweeps/trial.ipynb #9ab0efd9
 class TrialEnd(NamedTuple):

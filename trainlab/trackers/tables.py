@@ -16,14 +16,14 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Subset
 
-from ..data.inputs import Keys
+from ..data.batching.inputs import Keys
 from ..data.names import Naming
 from ..data.seeds import kept_generators, seed_at
 from ..data.sources import indexed
 from ..errors import TrainlabError
 from ..files import strict_json, write_atomic
-from ..hunt.incidents import incident_table, read_incident
-from ..hunt.suspects import rank_suspects
+from ..hunt.guard.incidents import incident_table, read_incident
+from ..hunt.suspects.ranking import rank_suspects
 from ..metrics.previews import as_clip, audio_media
 from ..store import queries
 from ..store.folder import RunFolder

@@ -19,41 +19,41 @@ import pandas as pd
 from torch import nn
 
 from ..config import TrainerConfig, check_names, options_help
-from ..data.own_batches import require_agreement, with_batch_size
+from ..data.batching.own_batches import require_agreement, with_batch_size
 from ..data.seeds import kept_generators, restored_generators
 from ..data.turns import generators_turn
 from ..deploy.signature import copy_of
+from ..distributed import launched, rank
 from ..errors import TrainlabError, TrainlabWarning
-from ..loop.distributed import launched, rank
 from ..loop.goals import Goal
-from ..loop.held_weights import note_held
 from ..loop.plugins import Status
 from ..loop.scores import Scores
 from ..loop.timing import Timer
 from ..run import Run
+from ..state.held_weights import note_held
 from ..store.checkpoints import Checkpoint
 from ..store.folder import RunFolder
 from ..torch_internals import uncompiled
-from .background import BackgroundThread
 from .build import Components
-from .cells import kernel_shell, require_no_profiler
-from .commands import Commands
-from .control import held_signals
 from .engine import Engine
 from .fork import copied_config, forking, quarantine_of
 from .from_lightning import from_lightning, with_optimizer
-from .held_out import require_held_out
 from .inference import predict, record_test, score
-from .kernel import note_started, stop_leftovers
 from .launch import closing_line, ending_plugins_on_failure, open_engine, short_path
 from .lost_device import keeping_first_error
-from .rehearsal import rehearse_steps
+from .preflight.held_out import require_held_out
+from .preflight.rehearsal import rehearse_steps
+from .preflight.trials import RateSweep, parameter_table, sweep_lr, try_everything
 from .run_access import RunAccess
+from .saving.starting import rehearse
 from .scan import scan
 from .scored_weights import ScoredWeights, WeightsOrigin
 from .seeding import choose_seed, fresh_seed, users_seed
-from .starting import rehearse
-from .trials import RateSweep, parameter_table, sweep_lr, try_everything
+from .steering.background import BackgroundThread
+from .steering.cells import kernel_shell, require_no_profiler
+from .steering.commands import Commands
+from .steering.control import held_signals
+from .steering.kernel import note_started, stop_leftovers
 
 # %% ../../nbs/trainer/api.ipynb #4452e58d
 _Options = ParamSpec("_Options")

@@ -21,10 +21,10 @@ from torch.utils.data import DataLoader
 
 from ..config import EvalSet, TrainerConfig, choose_device, named_optimizers
 from ..data.batches import Batch
+from ..data.batching.inputs import Keys, parameters_of
+from ..data.batching.labels import classes_of
 from ..data.classes import ClassRule
 from ..data.hub import collate_for
-from ..data.inputs import Keys, parameters_of
-from ..data.labels import classes_of
 from ..data.loading import Loader
 from ..data.names import Naming, as_stored
 from ..data.order import Cursor
@@ -35,22 +35,21 @@ from ..data.streams import Stream
 from ..data.traces import seeded_generators
 from ..deploy.runs import first_call
 from ..deploy.signature import Call
+from ..distributed import SINGLE_PROCESS, Distributed, launched
 from ..errors import TrainlabError, TrainlabWarning, format_names
-from ..hunt.census import Census
-from ..hunt.detectors import Collapse
-from ..hunt.guard import GuardPlugin
-from ..hunt.health import Health
-from ..hunt.layers import LayerRecorder
-from ..hunt.policies import Guard
+from ..evaluation.evaluator import Evaluator
+from ..evaluation.reading import ReadLog
+from ..hunt.guard.census import Census
+from ..hunt.guard.detectors import Collapse
+from ..hunt.guard.health import Health
+from ..hunt.guard.plugin import GuardPlugin
+from ..hunt.guard.policies import Guard
+from ..hunt.layers.recorder import LayerRecorder
 from ..hunt.quarantine import Quarantine, exclusions_of
 from ..hunt.review import read_review, relabel
 from ..loop.averaging import EMA
 from ..loop.batches import DistributedBatches
-from ..loop.distributed import SINGLE_PROCESS, Distributed, launched
-from ..loop.evaluation import Evaluator
 from ..loop.goals import Goal, Monitor
-from ..loop.holders import Extras, is_users
-from ..loop.inventory import Inventory
 from trainlab.loop.kernels import (
     current_device,
     fix_cublas_workspace,
@@ -59,26 +58,27 @@ from trainlab.loop.kernels import (
     sound_recurrence,
     tensor_float_32,
 )
-from ..loop.losses import is_ctc, is_stock
-from ..loop.own_loss import OwnLoss
+from ..loop.objective.losses import is_ctc, is_stock
+from ..loop.objective.own_loss import OwnLoss
+from ..loop.objective.results import Supervised, optional_targets
 from ..loop.plugins import Plugin, TrainState
 from ..loop.precision import HALF_PRECISIONS, LossScale, mixed, unmixed
-from ..loop.reading import ReadLog
 from ..loop.recording import Recorder, SampleRecorder
-from ..loop.results import Supervised, optional_targets
 from ..loop.schedules import Schedule, as_schedules
 from ..loop.step import TrainStep
-from ..loop.survey import Survey
 from ..metrics.base import Metric
 from ..metrics.previews import AudioPreviews
 from ..metrics.scorers import scorers_for
+from ..state.holders import Extras, is_users
+from ..state.inventory import Inventory
+from ..state.survey import Survey
 from ..store.checkpoints import Keep
 from ..store.folder import RunFolder
 from ..store.weights import settle_quantized
 from ..torch_internals import is_compiled, uncompiled
 from ..trackers.plugin import Tracking
 from ..trackers.registry import as_trackers
-from .padded_loss import PaddingCheck
+from .preflight.padded_loss import PaddingCheck
 
 # %% ../../nbs/trainer/build.ipynb #703d5b0a
 def eval_sets(given: Any, role: str) -> dict[str, EvalSet]:
@@ -98,7 +98,7 @@ def _format_1_folder(config: TrainerConfig) -> RunFolder | None:
 
 
 def _is_from_release(config: TrainerConfig) -> bool:
-    """Whether the run to be resumed was begun by a release that only warned of the mistakes in `trainer/advice`."""
+    """Whether the run to be resumed was begun by a release that only warned of the mistakes that are now refused."""
     with suppress(TrainlabError):
         folder = RunFolder(config.run_dir) if config.run_dir and config.resume else None
         return folder is not None and folder.has_trained() and not folder.about().get("refuses_mistakes")

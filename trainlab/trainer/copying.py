@@ -17,7 +17,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
-from ..loop.holders import Stepper, is_users, own_attributes
+from ..state.holders import Stepper, is_users, own_attributes
 
 # %% ../../nbs/trainer/copying.ipynb #4f132f21
 def global_names(code: CodeType) -> Iterator[str]:

@@ -20,23 +20,23 @@ from ..data.loading import torch_threads
 from ..data.shares import Share
 from ..data.turns import generators_turn
 from ..errors import TrainlabError
-from ..hunt.probe import Probe
+from ..evaluation.outages import Outages
+from ..evaluation.reading import ReadLog
+from ..evaluation.validation import Validator, record_baseline
+from ..hunt.layers.probe import Probe
 from ..loop.attempt import Attempt, LoadError, NoGuard, Rollback, StepGuard
 from ..loop.goals import Goal
 from ..loop.logs import counting_steps, logging_to
-from ..loop.outages import Outages
+from ..loop.objective.own_loss import OwnLoss
 from ..loop.overlap import may_read_ahead, read_ahead
-from ..loop.own_loss import OwnLoss
 from ..loop.plugins import Status, TrainState
-from ..loop.reading import ReadLog
 from ..loop.step import Step, Transaction
-from ..loop.validation import Validator, record_baseline
 from .build import Components
-from .checkpointer import Checkpointer
-from .commands import Commands
-from .control import Control
 from .lost_device import explained, is_lost, keeping_first_error
-from .reach import modules_named_by
+from .saving.checkpointer import Checkpointer
+from .saving.reach import modules_named_by
+from .steering.commands import Commands
+from .steering.control import Control
 
 # %% ../../nbs/trainer/engine.ipynb #18fea819
 _NO_PROBE = nullcontext()

@@ -15,15 +15,15 @@ from pathlib import Path
 from typing import Any
 
 from ..config import TrainerConfig, named_optimizers
+from ..data.batching.structure import leaves_of
 from ..data.sources import datasets_in
-from ..data.structure import leaves_of
 from ..deploy.signature import cut_from_graphs
+from ..distributed import join
 from ..errors import TrainlabError
 from ..files import BeingBuilt, staging, writing
-from ..loop.attributes import inherit_changes
-from ..loop.distributed import join
-from ..loop.groups import inherit_groups
 from ..publishing import filling, finish_filling
+from ..state.attributes import inherit_changes
+from ..state.groups import inherit_groups
 from ..store import queries
 from ..store.checkpoints import Checkpoint, checkpoints_in, read_checkpoint
 from ..store.copies import copy_scrubbed
@@ -33,7 +33,7 @@ from ..store.pruning import Facts
 from ..store.tensors import copy_of, is_wrapper
 from ..store.writer import RunWriter
 from .copying import copied
-from .hyperparameters import inherit
+from .saving.hyperparameters import inherit
 
 # %% ../../nbs/trainer/fork.ipynb #a71318d4
 def _copy_run(parent: RunFolder, at: Checkpoint, child: RunFolder) -> None:

@@ -16,8 +16,8 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils.data import DataLoader
 
 from ..config import TrainerConfig
+from ..distributed import launched
 from ..errors import TrainlabError, TrainlabWarning, format_names
-from ..loop.distributed import launched
 from ..loop.goals import Goal
 from ..loop.plugins import Plugin
 from ..loop.schedules import Schedule

@@ -15,25 +15,25 @@ from torch import nn
 
 from ..config import EvalSet
 from ..data.batches import joined
+from ..data.batching.padding import has_padding
+from ..data.batching.structure import leaves_of, to_device
 from ..data.order import Cursor
-from ..data.padding import has_padding
 from ..data.seeds import kept_generators
-from ..data.structure import leaves_of, to_device
 from ..data.traces import seeded_generators
 from ..errors import TrainlabError
-from ..loop.evaluation import Evaluator
-from ..loop.results import Result
+from ..evaluation.evaluator import Evaluator
+from ..loop.objective.results import Result
 from ..loop.scores import Scores
-from ..loop.survey import evaluating
+from ..state.survey import evaluating
 from ..store import queries
 from ..store.checkpoints import Checkpoint, read_checkpoint, require_fit
 from ..store.folder import RunFolder
 from ..store.history import Position
 from ..store.writer import RunWriter
-from .advice import refuse, scoring_mistakes
 from .build import Components
-from .rehearsal import rehearse_evaluation, rehearse_for_scoring
-from .starting import materialise
+from .preflight.advice import refuse, scoring_mistakes
+from .preflight.rehearsal import rehearse_evaluation, rehearse_for_scoring
+from .saving.starting import materialise
 
 # %% ../../nbs/trainer/inference.ipynb #4e355a67
 def score(components: Components, role: str, dataset: Any, weights: AbstractContextManager[Any]) -> Scores:

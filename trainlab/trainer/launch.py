@@ -22,25 +22,25 @@ from ..config import TrainerConfig, choose_device
 from ..data.seeds import kept_generators
 from ..data.sources import caveat
 from ..data.spawning import refuse_while_spawning
+from ..distributed import Distributed, join, launched
 from ..errors import TrainlabError, TrainlabWarning
 from ..loop.batches import check_sets
-from ..loop.distributed import Distributed, join, launched
 from ..loop.goals import Goal
-from ..loop.held_weights import held_by
 from ..loop.plugins import Plugin, Status, TrainState
 from ..loop.progress import Progress
 from ..loop.reduction import check_for_ranks
 from ..run import Run
+from ..state.held_weights import held_by
 from ..store.folder import RunFolder
-from .advice import refuse, training_mistakes
-from .best import SaveBest
 from .build import Components
-from .cells import kernel_shell
-from .checkpointer import choose_folder, latest_state
 from .engine import Engine
-from .rehearsal import rehearse_steps
+from .preflight.advice import refuse, training_mistakes
+from .preflight.rehearsal import rehearse_steps
+from .saving.best import SaveBest
+from .saving.checkpointer import choose_folder, latest_state
+from .saving.starting import rehearse
 from .seeding import choose_seed, draws_so_far
-from .starting import rehearse
+from .steering.cells import kernel_shell
 
 # %% ../../nbs/trainer/launch.ipynb #839745f4
 _engines: weakref.WeakKeyDictionary[Engine, Path] = weakref.WeakKeyDictionary()

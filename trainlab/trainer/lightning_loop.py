@@ -14,11 +14,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..data.inputs import parameters_of
+from ..data.batching.inputs import parameters_of
 from ..errors import TrainlabError
 from ..loop.logs import current_step, listening, log
+from ..loop.objective.results import Result
 from ..loop.plugins import Plugin, TrainState
-from ..loop.results import Result
 from ..loop.step import Step
 from ..torch_internals import uncompiled
 

@@ -16,16 +16,16 @@ import torch
 from torch import Tensor, nn
 
 from ..data.batches import Batch
+from ..data.batching.structure import cloned, select_rows
 from ..data.seeds import seed_at
-from ..data.structure import cloned, select_rows
 from ..errors import format_names
 from ..loop.attempt import Attempt
 from ..loop.logs import Logged
-from ..loop.results import Supervised
-from ..loop.survey import Survey
+from ..loop.objective.results import Supervised
+from ..state.survey import Survey
 from ..torch_internals import uncompiled
 from .build import Components
-from .checkpointer import latest_state
+from .saving.checkpointer import latest_state
 
 # %% ../../nbs/trainer/lost_device.ipynb #733cba4d
 def is_lost(device: torch.device) -> bool:

@@ -19,9 +19,9 @@ from ..data.seeds import kept_generators
 from ..data.shares import Share
 from ..data.streams import Stream
 from ..errors import TrainlabError, unknown_name
-from ..hunt.replay import Outcome, replay
-from ..loop.placement import placed
+from ..hunt.guard.replay import Outcome, replay
 from ..run import Run
+from ..state.placement import placed
 from ..store import queries
 from ..store.checkpoints import read_checkpoint
 from ..store.samples import read_place

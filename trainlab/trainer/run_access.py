@@ -11,10 +11,10 @@ from typing import Any
 
 from ..data.batches import Batch
 from ..deploy.runs import Export
-from ..hunt.replay import Outcome
+from ..hunt.guard.replay import Outcome
 from ..run import Run
-from .opinions import features_of, vote_out_of_fold
-from .rehearsal import rehearse_for_scoring
+from .preflight.opinions import features_of, vote_out_of_fold
+from .preflight.rehearsal import rehearse_for_scoring
 from .replay import past_batches, replay_step, sample_named
 from .scored_weights import ScoredWeights
 

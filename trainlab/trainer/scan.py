@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from ..config import EvalSet
 from ..errors import TrainlabError
-from ..hunt.suspects import rank_scanned
+from ..hunt.suspects.ranking import rank_scanned
 from ..loop.scores import Scores, UnscoredError
 from .build import eval_sets
 

@@ -13,19 +13,19 @@ from typing import Any
 
 from ..data.seeds import kept_generators
 from ..errors import TrainlabError
-from ..loop.held_weights import held_by, switches_change_weights
 from ..loop.logs import counting_steps
-from ..loop.modes import with_modes
-from ..loop.survey import preserved
 from ..run import Run
+from ..state.held_weights import held_by, switches_change_weights
+from ..state.modes import with_modes
+from ..state.survey import preserved
 from ..store.checkpoints import Checkpoint
 from ..store.folder import RunFolder
 from ..torch_internals import uncompiled
-from .built_weights import takes_latest
-from .checkpointer import latest_state
 from .inference import borrowed_weights
 from .lost_device import keeping_first_error
-from .starting import initialise
+from .saving.built_weights import takes_latest
+from .saving.checkpointer import latest_state
+from .saving.starting import initialise
 
 # %% ../../nbs/trainer/scored_weights.ipynb #65691f06
 @dataclass

@@ -13,7 +13,7 @@ from typing import Any
 import ipywidgets as widgets
 import numpy as np
 
-from ..hunt.layer_findings import LayerFinding, layer_findings
+from ..hunt.layers.findings import LayerFinding, layer_findings
 from ..store.layers import LayerHistory, last_measured, read_layers
 from .figures import COLOURS, GREY, Figure, figure, trace
 from .markup import plotly_text

@@ -17,7 +17,7 @@ import pandas as pd
 import soundfile
 from PIL import Image
 
-from ..hunt.recordings import Recording, places_in
+from ..hunt.suspects.recordings import Recording, places_in
 from ..metrics.text import differing_words, wer
 from ..store.writer import Media
 from .markup import data_url, table_html, tag, words
@@ -160,7 +160,7 @@ def sample_blocks(
     # Imported here, so that a dashboard of curves opens without waiting for torch.
     from torch.utils import data
 
-    from trainlab.data.inputs import Keys
+    from trainlab.data.batching.inputs import Keys
     from trainlab.data.seeds import kept_generators
     from trainlab.metrics.previews import as_clip, audio_media
 

@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 
 from ..errors import TrainlabError
-from ..hunt.recordings import recordings_of
+from ..hunt.suspects.recordings import recordings_of
 from ..store import queries
 from ..store.samples import RECORD, identify
 from ..store.series import MAX_POINTS

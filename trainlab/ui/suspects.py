@@ -59,7 +59,7 @@ def sample_map(suspects: pd.DataFrame, selected: int | None = None) -> Figure:
 # %% ../../nbs/ui/suspects.ipynb #6dd52025
 def notes(suspects: pd.DataFrame) -> list[Block]:
     """What a table of suspects says about leaks, and about checks that were skipped."""
-    from trainlab.hunt.suspects import notes_in
+    from trainlab.hunt.suspects.ranking import notes_in
 
     return [text(note, "tl-flag") for note in notes_in(suspects)]
 

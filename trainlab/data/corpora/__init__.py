@@ -1,0 +1,1 @@
+"""Recordings as a corpus lists them: manifests, clips, mixing and augmentation."""

@@ -1,0 +1,1 @@
+"""WebDataset shards, local and remote: reading, indexing and writing them."""

@@ -1,0 +1,1 @@
+"""Splitting data into sets, and finding samples that two sets share."""

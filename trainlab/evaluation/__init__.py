@@ -1,0 +1,1 @@
+"""Validation and tests, and waiting for data that has gone away."""

@@ -1,0 +1,1 @@
+"""Judging each step, and finding the cause of a bad one."""

@@ -1,0 +1,1 @@
+"""Measuring the layers of a model while it trains."""

@@ -1,0 +1,1 @@
+"""Ranking the samples that may be at fault."""

@@ -1,0 +1,1 @@
+"""What a step minimises: losses by sample, and the results of a step function."""

@@ -1,0 +1,1 @@
+"""The state that training changes: finding, undoing, saving and loading it."""

@@ -1,0 +1,1 @@
+"""Checkpoints: starting from them, writing them, and checking a resume against them."""
