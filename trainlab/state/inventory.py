@@ -107,7 +107,7 @@ class Inventory:
         aside = [*self._plugins.values(), *self._datasets.values()]
         self._survey = self._whole = Survey(self._roots, self.optimizers.values(), aside)
         if theirs:
-            self._whole = Survey(self._roots | theirs, self.optimizers.values(), aside)
+            self._whole = Survey(self._roots | self.extras.roots | theirs, self.optimizers.values(), aside)
 
     def _look_again(self) -> None:
         self._take_surveys()

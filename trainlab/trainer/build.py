@@ -69,7 +69,7 @@ from ..loop.step import TrainStep
 from ..metrics.base import Metric
 from ..metrics.previews import AudioPreviews
 from ..metrics.scorers import scorers_for
-from ..state.holders import Extras, is_users
+from ..state.holders import Extras, find_holders, is_users
 from ..state.inventory import Inventory
 from ..state.survey import Survey
 from ..store.checkpoints import Keep
@@ -79,6 +79,7 @@ from ..torch_internals import is_compiled, uncompiled
 from ..trackers.plugin import Tracking
 from ..trackers.registry import as_trackers
 from .preflight.padded_loss import PaddingCheck
+from .saving.reach import modules_named_by
 
 # %% ../../nbs/trainer/build.ipynb #703d5b0a
 def eval_sets(given: Any, role: str) -> dict[str, EvalSet]:
@@ -239,6 +240,24 @@ class Components:
         _by_name(self.plugins)
         valid = {prefix: one.dataset for prefix, one in eval_sets(config.valid, "valid").items()}
         self.tracking = Tracking(as_trackers(config.trackers), {"train": config.train} | valid)
+        if self.is_from_release:
+            self._adopt_as_released()
+
+    def code_roots(self) -> dict[str, Any]:
+        """By name: the model, the loss, the step function, and the attributes and classes of the user's plugins."""
+        config = self.config
+        roots = {"model": uncompiled(config.model), "loss": config.loss_fn, "train_step": config.train_step}
+        plugins = _by_name(self.users_plugins).items()
+        roots |= {f"{name}.{key}": value for name, plugin in plugins for key, value in vars(plugin).items()}
+        return roots | {name: type(plugin) for name, plugin in plugins}
+
+    def _adopt_as_released(self) -> None:
+        """The checkpoints of a release hold modules and optimizers under the names of functions' variables."""
+        roots = self.code_roots()
+        held = find_holders(roots)
+        for name, thing in modules_named_by(roots).items():
+            if held.get(name) is not thing:
+                self.extras.adopted[name.replace(".method.", ".")] = thing
 
     def _order_test(self) -> Callable[[Batch], bool] | None:
         """What says whether the training step changes the order of a batch's rows, if it might."""

@@ -40,6 +40,7 @@ from ...store.tensors import host_copy
 from ...torch_internals import uncompiled
 from ..build import Components
 from ..lost_device import first_of, is_lost, note_culprits
+from .variables import variables_kept
 from ..saving.starting import materialise
 
 # %% ../../../nbs/trainer/preflight/rehearsal.ipynb #1d1513eb
@@ -191,7 +192,7 @@ def rehearse_evaluation(components: Components, evaluator: Evaluator) -> None:
 
 def rehearse_steps(components: Components, dist: Distributed = SINGLE_PROCESS, checks: bool = True) -> None:
     """Rehearse training, and then each validation and test set."""
-    with kept_generators(components.device):
+    with kept_generators(components.device), variables_kept(_roots(components)):
         rehearse_step(components, dist, checks)
         for evaluator in (*components.validators, *components.testers):
             rehearse_evaluation(components, evaluator)
@@ -201,5 +202,5 @@ def rehearse_for_scoring(components: Components) -> None:
     """Before an untrained trainer is used: adopt what its functions run, under the names that training gives."""
     config = components.config
     if launched()[1] == 1 and not components.extras.observed and _has_functions(config.loss_fn, config.train_step):
-        with kept_generators(components.device):
+        with kept_generators(components.device), variables_kept(_roots(components)):
             rehearse_step(components, checks=False)

@@ -6,7 +6,6 @@
 __all__ = ['Outsiders', 'require_claimed']
 
 # %% ../../../nbs/trainer/preflight/unheld.ipynb #a5c1d726
-import inspect
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -26,12 +25,8 @@ class Outsiders:
     """Watches the modules, optimizers and schedulers that the user's code names, and that `state` does not hold."""
 
     def __init__(self, components: Components, state: TrainState) -> None:
-        config, self._inventory = components.config, state.inventory
-        roots: dict[str, Any] = {"model": config.model, "loss": config.loss_fn, "train_step": config.train_step}
-        for plugin in components.users_plugins:
-            roots[plugin.state_key] = type(plugin)
-            roots |= {f"{plugin.state_key}.{name}": one for name, one in vars(plugin).items() if inspect.isroutine(one)}
-        self._named = {} if config.state is False else modules_named_by(roots)
+        self._inventory = state.inventory
+        self._named = {} if components.config.state is False else modules_named_by(components.code_roots())
         self._schedulers = [*with_inner(schedule.scheduler for schedule in components.schedules)]
         self._marks = self._read()
         self._named = {name: self._named[name] for name, _ in self._marks}
