@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import trainlab as tl
+from trainlab.store.folder import RunFolder
 from trainlab.torch_internals import TorchDispatchMode
 
 
@@ -403,6 +404,69 @@ def test_hidden_state_is_refused_unless_the_check_is_off(tmp_path, factor):
     assert with_step(tmp_path, layers(), step, state=False).fit(1).step == 4
 
 
+def test_a_generator_that_only_decides_a_branch_is_refused(tmp_path):
+    def step(model, batch):
+        return (model(-batch[0] if rarely.random() < 1e-3 else batch[0]) - batch[1]).square()
+
+    rarely = np.random.default_rng(0)
+    with pytest.raises(tl.TrainlabError, match="draws from train_step.rarely.*state="):
+        with_step(tmp_path, layers(), step).fit(1)
+    assert with_step(tmp_path, layers(), step, state={"rarely": rarely}).fit(1).step == 4
+
+
+def test_a_rehearsal_leaves_a_steps_variables_alone(tmp_path):
+    calls, seen, noise = 0, [], torch.Generator()
+
+    def step(model, batch):
+        nonlocal calls
+        calls += 1
+        seen.append((calls, tl.current_step()))
+        return model(batch[0]).square() + torch.rand(1, generator=noise.manual_seed(tl.current_step()))
+
+    with_step(tmp_path, layers(), step, valid=None).fit(1)
+    assert seen == [(1, 1), (2, 2), (3, 3), (4, 4)]
+
+
+def test_a_validation_step_collects_each_sample_once(tmp_path):
+    class Total(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.samples = torch.zeros(())
+
+    targets, total = [], Total()
+
+    def valid_step(model, batch):
+        targets.append(batch[1])
+        total.samples += len(batch[1])
+        return (model(batch[0]) - batch[1]).square()
+
+    trainer_for(tmp_path, layers(), valid_step=valid_step).fit(1)
+    assert torch.equal(torch.cat(targets), samples().tensors[1]) and total.samples == 32
+
+
+@pytest.mark.parametrize("unfreezes_at_end", [True, False])
+def test_a_step_that_freezes_its_critic_and_is_redone(tmp_path, unfreezes_at_end):
+    def trained(name, freezes):
+        def step(pair, batch):
+            if not unfreezes_at_end:
+                pair.critic.requires_grad_(True)
+            yield "critic", pair.critic(pair.generator(batch[0]).detach()).square()
+            pair.critic.requires_grad_(not freezes)
+            yield "generator", (pair.critic(pair.generator(batch[0])) - batch[1].abs().log()).square()
+            if unfreezes_at_end:
+                pair.critic.requires_grad_(True)
+
+        torch.manual_seed(0)
+        pair = nn.ModuleDict({"critic": nn.Linear(4, 1), "generator": nn.Linear(4, 4)})
+        optimizers = {name: torch.optim.SGD(part.parameters(), 0.05) for name, part in pair.items()}
+        (data := samples()).tensors[1][17] = 0
+        run = with_step(tmp_path / name, pair, step, optimizers, train=data, shuffle=False).fit(1)
+        assert run.incidents()["samples"].tolist() == [["17"]]
+        return pair.state_dict()
+
+    torch.testing.assert_close(trained("frozen", True), trained("free", False), atol=0, rtol=0)
+
+
 def test_a_scheduler_that_nothing_holds_is_refused(tmp_path):
     with pytest.raises(tl.TrainlabError, match="on_epoch.scheduler changed in training.*state="):
         with_a_scheduler_of_a_plugins_own(tmp_path, state=None).fit(2)
@@ -433,6 +497,10 @@ def test_a_checkpoint_with_the_state_of_a_functions_variable(tmp_path):
         trainer(tmp_path / "parts", None).fit(2)
     (parts := trainer(tmp_path / "parts", "train_step.teacher")).fit(2)
     assert_same_end(parts, whole)
+    trainer(tmp_path / "released", "train_step.teacher").fit(1)
+    RunFolder(tmp_path / "released").describe(refuses_mistakes=False)  # as in a run that a release began
+    (released := trainer(tmp_path / "released", None)).fit(2)
+    assert_same_end(released, whole)
 
 
 def test_a_new_trainer_scores_with_its_teacher_as_it_was(tmp_path):

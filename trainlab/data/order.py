@@ -21,7 +21,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from .seeds import generator_at, seed_at
+from .seeds import generator_at, seed_at, set_state, state_of
 from ..errors import TrainlabError
 
 # %% ../../nbs/data/order.ipynb #606ce225
@@ -150,9 +150,9 @@ def generators_of(loader: Any) -> list[torch.Generator]:
 class OwnGenerators:
     """A loader's own generators, and their states at the start of the first epoch and of the latest ones."""
 
-    def __init__(self, generators: Sequence[torch.Generator] = ()) -> None:
+    def __init__(self, generators: Sequence[Any] = ()) -> None:
         self.generators = generators
-        self.states: dict[int, list[torch.Tensor]] | None = {0: [one.get_state() for one in generators]}
+        self.states: dict[int, list[Any]] | None = {0: [*map(state_of, generators)]}
 
     def latest_known(self, epoch: int) -> int:
         """The last epoch up to `epoch` whose state is known."""
@@ -161,22 +161,22 @@ class OwnGenerators:
     @contextmanager
     def at(self, epoch: int) -> Iterator[None]:
         """Run a block that goes through `epoch`. Without `states`, which older runs lack, they take torch's seed."""
-        before = [one.get_state() for one in self.generators]
+        before = [*map(state_of, self.generators)]
         for number, one in enumerate(self.generators):
             if self.states is None:
                 one.manual_seed(torch.initial_seed())
             else:
-                one.set_state(self.states[epoch][number])
+                set_state(one, self.states[epoch][number])
         try:
             yield
             if self.states is not None:
                 kept = {known: state for known, state in self.states.items() if known in (0, epoch - 1, epoch)}
-                self.states = kept | {epoch + 1: [one.get_state() for one in self.generators]}
+                self.states = kept | {epoch + 1: [*map(state_of, self.generators)]}
         finally:
             for one, state in zip(self.generators, before, strict=True):
-                one.set_state(state)
+                set_state(one, state)
 
-    def load(self, states: dict[int, list[torch.Tensor]] | None) -> None:
+    def load(self, states: dict[int, list[Any]] | None) -> None:
         """Take the `states` that a run recorded, if they are for as many generators."""
         if states is None or len(states[0]) == len(self.generators):
             self.states = states

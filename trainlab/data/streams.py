@@ -28,7 +28,7 @@ from .digests import digest_of
 from .loading import seed_collate, tell_epoch, torch_threads
 from .names import Crop, with_crop
 from .order import Cursor, OwnGenerators, Request, generators_of, length_of, samplers_of
-from .seeds import seed_at
+from .seeds import has_state, seed_at
 from .shares import WHOLE, Share
 from ..errors import TrainlabError, TrainlabWarning
 
@@ -133,7 +133,7 @@ class Stream:
             whole, rest = divmod(length, (batch_size or 1) * accumulate)
             self.steps_per_epoch = whole + bool(rest and not drop_last)
         self._list_lengths, self._read_as_fields = set[int](), False
-        self.count, self.own, self._loader = count, OwnGenerators(generators_of(dataset)), _counting(dataset)
+        self.count, self._loader = count, _counting(dataset)
         self._counts_first_tensor, self._collator = False, Collator(collate_fn)
         self._ragged: Any = None  # the latest batch, which may show a padded tensor's time axis
         self.resumes = resumes
@@ -141,6 +141,11 @@ class Stream:
         self.counts_epochs = False  # Whether training goes on for a number of epochs.
         loaders_size = dataset.batch_size if isinstance(dataset, DataLoader) else None
         self._bookmarks = Bookmarks(dataset if resumes else None, settings=[seed, loaders_size])
+        generators = generators_of(dataset)
+        if resumes and self._bookmarks.owner is None:
+            attributes = getattr(getattr(dataset, "dataset", dataset), "__dict__", {})
+            generators = [*dict.fromkeys([*generators, *filter(has_state, attributes.values())])]
+        self.own = OwnGenerators(generators)
 
     @property
     def repeatable(self) -> bool:

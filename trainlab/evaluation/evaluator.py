@@ -164,6 +164,7 @@ class Evaluator:
     cleared: set[str] = field(default_factory=set)  # the lost samples that were last found to be no class
     monitor: str | None = None  # In a run, the only metric that is refused for covering too little, or "" for none.
     never_scored: Mapping[str, Collection[str]] = field(default_factory=dict)  # In a run, by set. Others may return.
+    trial: Callable[[], AbstractContextManager[Any]] = nullcontext  # a block for extra calls of the step function
     may_reorder: bool = False  # whether the rows of a result are in the hands of the user's code
 
     def results(self, model: Any, loaded: Loaded) -> Iterator[tuple[Batch, Result]]:
@@ -190,8 +191,9 @@ class Evaluator:
         def run(rearranged: Batch) -> Result:
             return next(self.results(model, Loaded(Request(0, 0, [], False), [rearranged])))[1]
 
-        with restored_generators(self.device), evaluating(model, *self.roots, undo_all=True), Logged(replaying=True):
-            return reorders(run, batch)
+        with self.trial(), restored_generators(self.device), Logged(replaying=True):
+            with evaluating(model, *self.roots, undo_all=True):
+                return reorders(run, batch)
 
     def score(
         self, model: nn.Module, scores: Scores, batches: int | None = None, dist: Distributed = SINGLE_PROCESS

@@ -18,8 +18,9 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..data.batching.structure import CPU, leaves_of, tensors_in
+from ..data.seeds import Generators
 from ..errors import TrainlabError, TrainlabWarning, format_names
-from .holders import ENTRIES, Generators, own_attributes, storage_of, storages_of
+from .holders import ENTRIES, own_attributes, storage_of, storages_of
 from .placement import placed
 from .snapshots import CONTAINERS, assign, on_disk, same_bits
 from ..store.secrets import redacted

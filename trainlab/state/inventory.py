@@ -295,7 +295,6 @@ class Inventory:
     @contextmanager
     def borrowing(self, state: Mapping[str, Any]) -> Iterator[None]:
         """Run a block with the state that `weights` once gave."""
-        flags = [(weight, weight.requires_grad) for weight in self._whole.weights.values()]
         attributes = Snapshot([*map(vars, [*self.optimizers.values(), *self._plugins.values()])])
         saved = {id(weight): state["model"].get(name) for name, weight in self._state_dicts()["model"].items()}
         still = [weight for weight in self._whole.still.values() if isinstance(saved.get(id(weight)), Tensor)]
@@ -311,8 +310,6 @@ class Inventory:
                 yield
         finally:
             attributes.restore()
-            for weight, flag in flags:
-                weight.requires_grad_(flag)
 
     # Checkpoints
 

@@ -81,7 +81,10 @@ def _copies_of(group: list[Tensor]) -> Any:
 
 
 class Snapshot:
-    """Copies of `tables`, `containers`, `groups` of tensors, tensors to keep `on_host`, and `steppers`' states."""
+    """Copies of `tables`, `containers`, `groups` of tensors, tensors to keep `on_host`, and `steppers`' states.
+
+    Of the `flagged` tensors it keeps only `requires_grad`.
+    """
 
     def __init__(
         self,
@@ -90,12 +93,14 @@ class Snapshot:
         groups: Sequence[list[Tensor]] = (),
         on_host: Collection[Tensor] = (),
         steppers: Collection[Any] = (),
+        flagged: Collection[Tensor] = (),
     ) -> None:
         # This runs before every step, so it only copies. The copies are paired with their originals when needed.
         self._originals = tables, containers, groups
         self._copies = [*map(dict, tables)], [*map(copy.copy, containers)], [*map(_copies_of, groups)]
         self._on_host = [(tensor, host_copy(tensor)) for tensor in on_host] if on_host else []
         self._states = [(stepper, copy.deepcopy(stepper.state_dict())) for stepper in steppers] if steppers else []
+        self._flags = [(tensor, tensor.requires_grad) for tensor in flagged] if flagged else []
 
     def _pairs(self) -> list[tuple[Any, Any]]:
         """Each thing with its copy."""
@@ -113,6 +118,9 @@ class Snapshot:
                 assign(target, value)
         for stepper, state in self._states:
             stepper.load_state_dict(copy.deepcopy(state))
+        for tensor, flag in () if only_tensors else self._flags:
+            if tensor.requires_grad != flag:
+                tensor.requires_grad_(flag)
 
     def changed(self, among: Collection[Any]) -> list[Any]:
         """Those `among` its tables that now hold other objects, and those among its tensors that hold other values."""

@@ -93,6 +93,8 @@ class Survey:
         self.modules = [holder for holder in self.holders.values() if isinstance(holder, nn.Module)]
         self._buffer_tables = [buffer_table(module) for module in self.modules]
         self._find_tensors(parameters_in(optimizers))
+        # A step with several optimizers often freezes one part while it trains another.
+        self._toggled = parameters_in(optimizers) if len(optimizers) > 1 else []
         self._choose_tables()
         self._choose_still()
 
@@ -180,21 +182,26 @@ class Survey:
 
     def snapshot_for_step(self) -> Snapshot:
         """All that a step is expected to change."""
-        if not (self._buffers or self._busy_tables or self._containers or self._groups or self.steppers):
+        if not (
+            self._buffers or self._busy_tables or self._containers or self._groups or self.steppers or self._toggled
+        ):
             return _NOTHING
         self._follow_buffers()
-        return Snapshot(self._busy_tables, self._containers, self._groups, (), self.steppers.values())
+        return Snapshot(self._busy_tables, self._containers, self._groups, (), self.steppers.values(), self._toggled)
 
     def snapshot(self, steppers: bool = True) -> Snapshot:
         """The same, with the dicts of every layer."""
         self._follow_buffers()
-        return Snapshot(self._tables, self._containers, self._groups, (), self.steppers.values() if steppers else ())
+        stepped = self.steppers.values() if steppers else ()
+        return Snapshot(self._tables, self._containers, self._groups, (), stepped, self.weights.values())
 
     def snapshot_on_host(self, tensors: Iterable[Tensor] = ()) -> Snapshot:
         """The same and some other `tensors`, taking no room on the device."""
         self._follow_buffers()
         copied = {id(tensor): tensor for tensor in [*self._copied, *tensors]}
-        return Snapshot(self._tables, self._containers, (), copied.values(), self.steppers.values())
+        return Snapshot(
+            self._tables, self._containers, (), copied.values(), self.steppers.values(), self.weights.values()
+        )
 
     def note_changed_layers(self, snapshot: Snapshot) -> None:
         """Have later surveys copy the dicts of each of torch's layers that differs from its copy in a snapshot."""
@@ -291,7 +298,7 @@ def _undone(survey: Survey, protection: CopyOnWrite) -> Iterator[None]:
     fields = [vars(module).get(name) for module in modules for name in MODULE_FIELDS]
     wiring = Snapshot((), [field for field in fields if isinstance(field, dict | set)])
     hooks, names = [*map(hook_count, modules)], [{*vars(module)} for module in modules]
-    gradients = [(weight, weight.grad) for weight in survey.weights.values() if weight.requires_grad]
+    gradients = [(weight, weight.grad) for weight in survey.weights.values()]
     protection.protect(survey.uncopied())
     for weight, _ in gradients:
         weight.grad = None

@@ -79,6 +79,7 @@ from ..torch_internals import is_compiled, uncompiled
 from ..trackers.plugin import Tracking
 from ..trackers.registry import as_trackers
 from .preflight.padded_loss import PaddingCheck
+from .preflight.variables import variables_kept
 from .saving.reach import modules_named_by
 
 # %% ../../nbs/trainer/build.ipynb #703d5b0a
@@ -267,6 +268,7 @@ class Components:
         windows = config.windows and (lambda window: [window])  # Its batches have been cut already.
         roots = [config.loss_fn, config.train_step, self.extras]
         evaluator = Evaluator("train", self.source, self.step_fn, (), windows, self.device, roots=roots)
+        evaluator.trial = functools.partial(variables_kept, {"loss": config.loss_fn, "step": config.train_step})
         return functools.partial(evaluator.reorders, config.model)
 
     def _guard(self) -> GuardPlugin | None:
@@ -386,6 +388,7 @@ class Components:
             mixed_step = self._mixed(step, source if role in ("valid", "test") else None)
             evaluator = Evaluator(prefix, source, mixed_step, scorers, config.windows, self.device)
             evaluator.around = functools.partial(_around_set, step, source.collate_fn)
+            evaluator.trial = functools.partial(variables_kept, {"loss": config.loss_fn, "step": step})
             evaluator.may_reorder = _may_reorder(step)
             rule = self._class_rule(one.dataset)
             evaluator.class_rule = rule if rule.share < 1 and role in ("valid", "test") else None

@@ -21,9 +21,10 @@ from torch.nn.utils import get_total_norm
 
 from ...data.batches import Batch
 from ...data.batching.structure import cloned
+from ...data.digests import digest_of
 from ...data.loading import Loader
 from ...data.order import Cursor
-from ...data.seeds import kept_generators, seed_at
+from ...data.seeds import has_state, kept_generators, seed_at, state_of
 from ...data.shares import Share
 from ...data.sources import Source
 from ...data.traces import without_trace
@@ -41,6 +42,7 @@ from ...torch_internals import uncompiled
 from ..build import Components
 from ..lost_device import first_of, is_lost, note_culprits
 from .variables import variables_kept
+from ..saving.reach import named_by
 from ..saving.starting import materialise
 
 # %% ../../../nbs/trainer/preflight/rehearsal.ipynb #1d1513eb
@@ -142,6 +144,10 @@ _HIDDEN = (
     "state={{'name': the_object}}; for a counter, read tl.current_step(). If it cannot be saved, as an iterator or a "
     "clock cannot, state=False trains without this check."
 )
+_MOVED = (
+    "The step draws from {}, a random generator that trainlab does not hold, so a resumed run would differ. Pass it as "
+    "state={{'name': the_generator}}, or draw from the global generators."
+)
 
 
 def rehearse_step(components: Components, dist: Distributed = SINGLE_PROCESS, checks: bool = True) -> None:
@@ -158,8 +164,11 @@ def rehearse_step(components: Components, dist: Distributed = SINGLE_PROCESS, ch
         if all(numbers and np.isfinite(numbers).all() for numbers in firsts):
             extras.observed.add("train")
             if checks and components.config.state is not False:
+                before = _generator_marks(components)
                 for first, second in zip(firsts, dist.run_on_each("a rehearsal", compute), strict=True):
                     _require_same(components, first or [], second)
+                if moved := [name for name, _ in before.items() - _generator_marks(components).items()]:
+                    _refuse(components, _MOVED.format(format_names(sorted(moved), 3)))
             return
 
 
@@ -167,7 +176,16 @@ def _require_same(components: Components, first: list[float], second: list[float
     if second is None or not _differ(components, first, second):  # Training will meet an error, and report it as it is.
         return
     pairs = zip_longest(first, second, fillvalue=0.0)
-    message = _HIDDEN.format(*max(pairs, key=lambda pair: abs(pair[0] - pair[1])))
+    _refuse(components, _HIDDEN.format(*max(pairs, key=lambda pair: abs(pair[0] - pair[1]))))
+
+
+def _generator_marks(components: Components) -> dict[str, str]:
+    """Two passes may agree by chance if a draw only decides a branch, but they leave its generator in two states."""
+    named = named_by(_roots(components)).items()
+    return {name: digest_of(state_of(thing)) for name, thing in named if has_state(thing)}
+
+
+def _refuse(components: Components, message: str) -> None:
     if not components.is_from_release:
         raise TrainlabError(message)
     warnings.warn(f"{message}\nThis run carries on as it was begun.", TrainlabWarning, stacklevel=2)
@@ -186,7 +204,8 @@ def rehearse_evaluation(components: Components, evaluator: Evaluator) -> None:
     if _has_functions(*evaluator.roots) or Survey(_roots(components) | {"": extras}).still:
         materialise(components)
         if batch := next(filter(None, _first_batches(components, role, evaluator.source)), None):
-            _rehearsed(components, batch, evaluator)
+            with evaluator.trial():
+                _rehearsed(components, batch, evaluator)
             extras.observed.add(role)
 
 

@@ -7,17 +7,17 @@ __all__ = ['variables_kept']
 
 # %% ../../../nbs/trainer/preflight/variables.ipynb #c107f231
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from random import SystemRandom
+from contextlib import ExitStack, contextmanager
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
 from torch import nn
 
-from ...state.holders import Generators, GeneratorState, is_users
+from ...data.seeds import has_state
+from ...data.traces import keep_variables
+from ...state.holders import GeneratorState, is_users
 from ...state.snapshots import Snapshot
-from ...state.survey import is_small_container
-from ..copying import global_names
+from ...state.survey import Survey, is_small_container
 from ..saving.reach import modules_named_by, named_by
 
 # %% ../../../nbs/trainer/preflight/variables.ipynb #5c7cd728
@@ -26,26 +26,23 @@ def _has_plain_attributes(thing: Any) -> bool:
     return is_plain and isinstance(getattr(thing, "__dict__", None), dict) and not isinstance(thing, nn.Module)
 
 
+def _is_weightless(thing: Any) -> bool:
+    """Whether something is a module without parameters, as a metric is. No hook sees a call of its `update`."""
+    return isinstance(thing, nn.Module) and next(thing.parameters(), None) is None
+
+
 @contextmanager
-def variables_kept(roots: Mapping[str, Any]) -> Iterator[None]:
+def variables_kept(roots: Mapping[Any, Any]) -> Iterator[None]:
     """Run a block, and then put back the variables that the code of some `roots` names."""
-    named, cells, scopes = [*named_by(roots).values()], [], []
+    named, undo = [*named_by(roots).values()], ExitStack()
     for function in named:
         if isinstance(function, FunctionType) and is_users(function.__module__):
-            scope = function.__globals__
-            scopes.append((scope, {name: scope[name] for name in global_names(function.__code__) if name in scope}))
-            for cell in function.__closure__ or ():
-                with suppress(ValueError):  # It has no value yet.
-                    cells.append((cell, cell.cell_contents))
-    generators = [thing for thing in named if isinstance(thing, Generators) and not isinstance(thing, SystemRandom)]
+            keep_variables(function, undo)
     tables, containers = [*map(vars, filter(_has_plain_attributes, named))], [*filter(is_small_container, named)]
-    snapshot = Snapshot(tables, containers, steppers=[*map(GeneratorState, generators)])
+    undo.callback(Snapshot(tables, containers, steppers=[*map(GeneratorState, filter(has_state, named))]).restore)
+    undo.callback(Survey(dict(enumerate(filter(_is_weightless, named)))).snapshot().restore)
     try:
         yield
     finally:
         if {*map(id, modules_named_by(roots).values())} <= {*map(id, named)}:
-            snapshot.restore()
-            for scope, values in scopes:
-                scope.update(values)
-            for cell, value in cells:
-                cell.cell_contents = value
+            undo.close()

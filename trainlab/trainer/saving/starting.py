@@ -122,7 +122,7 @@ def rehearse(components: Components, goal: Goal) -> None:
     scores = Scores()
     materialise(components)
     for validator in components.validators:
-        with warnings.catch_warnings(), preserved(components.config.model, *validator.roots):
+        with warnings.catch_warnings(), validator.trial(), preserved(components.config.model, *validator.roots):
             warnings.filterwarnings("ignore", module="torchmetrics")  # about the classes that one batch lacks
             with without_trace(validator.source.collate_fn, strict=False), components.computing():
                 validator.score(components.config.model, scores, batches=1)
