@@ -118,7 +118,9 @@ class Outages:
         if self._wait(self._look_at_batch, batches.reload, together=True) == "put off":
             batches.put_back()
             return False
-        if any(failure.os_error for failure in batches.current.failures):
+        failures = batches.current.failures
+        is_lone = len(failures) == 1 and bool(batches.current.batches)  # The guard retries and records such a one.
+        if not is_lone and any(failure.os_error for failure in failures):
             batches.reload()  # The drive may have come back between this failure and the look at the others.
         self.log.forget(failure.index for failure in batches.current.failures)
         return True
