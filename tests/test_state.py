@@ -116,6 +116,9 @@ def with_a_critic_that_the_step_trains(run_dir):
 def with_declared_state(run_dir):
     state = {"calls": 0, "centre": torch.zeros(1), "noise": np.random.default_rng(0), "recent": []}
     state |= {"old": np.random.RandomState(0), "pythons": random.Random(0), "torchs": torch.Generator()}
+    state["scaler"] = torch.amp.GradScaler(
+        "cpu"
+    )  # An object with a state_dict must not keep the rest from being saved.
 
     def step(model, batch):
         output = model(batch[0])
@@ -457,11 +460,12 @@ def test_a_step_that_freezes_its_critic_and_is_redone(tmp_path, unfreezes_at_end
                 pair.critic.requires_grad_(True)
 
         torch.manual_seed(0)
-        pair = nn.ModuleDict({"critic": nn.Linear(4, 1), "generator": nn.Linear(4, 4)})
-        optimizers = {name: torch.optim.SGD(part.parameters(), 0.05) for name, part in pair.items()}
-        (data := samples()).tensors[1][17] = 0
+        critic = nn.Sequential(nn.Linear(4, 70_000), nn.Linear(70_000, 1))  # It is too large to be copied when frozen.
+        pair = nn.ModuleDict({"critic": critic, "generator": nn.Linear(4, 4)})
+        optimizers = {name: torch.optim.SGD(part.parameters(), 1e-5) for name, part in pair.items()}
+        (data := samples()).tensors[1][9] = 0
         run = with_step(tmp_path / name, pair, step, optimizers, train=data, shuffle=False).fit(1)
-        assert run.incidents()["samples"].tolist() == [["17"]]
+        assert run.incidents()["samples"].tolist() == [["9"]]
         return pair.state_dict()
 
     torch.testing.assert_close(trained("frozen", True), trained("free", False), atol=0, rtol=0)

@@ -191,9 +191,9 @@ class Evaluator:
         def run(rearranged: Batch) -> Result:
             return next(self.results(model, Loaded(Request(0, 0, [], False), [rearranged])))[1]
 
-        with self.trial(), restored_generators(self.device), Logged(replaying=True):
-            with evaluating(model, *self.roots, undo_all=True):
-                return reorders(run, batch)
+        undone = evaluating(model, *self.roots, undo_all=True)
+        with self.trial(), restored_generators(self.device), undone, Logged(replaying=True):
+            return reorders(run, batch)
 
     def score(
         self, model: nn.Module, scores: Scores, batches: int | None = None, dist: Distributed = SINGLE_PROCESS

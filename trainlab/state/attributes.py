@@ -20,7 +20,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ..data.batching.structure import CPU, leaves_of, tensors_in
 from ..data.seeds import Generators
 from ..errors import TrainlabError, TrainlabWarning, format_names
-from .holders import ENTRIES, own_attributes, storage_of, storages_of
+from .holders import ENTRIES, Stepper, is_stepper, own_attributes, storage_of, storages_of
 from .placement import placed
 from .snapshots import CONTAINERS, assign, on_disk, same_bits
 from ..store.secrets import redacted
@@ -45,7 +45,7 @@ def _is_state(value: Any) -> bool:
         return not (isinstance(value, nn.Parameter) or nn.parameter.is_lazy(value))
     if isinstance(value, list | tuple | set | deque | dict) and len(value) <= MOST_ITEMS:
         return all(map(_is_state, [*value, *value.values()] if isinstance(value, dict) else value))
-    return not (callable(value) or isinstance(value, Generators))
+    return not (callable(value) or isinstance(value, Generators | Stepper))
 
 
 def _copy_of(value: Any) -> Any:
@@ -87,6 +87,8 @@ def _read(holders: Mapping[str, Any], saved_elsewhere: Collection[int]) -> dict[
     found, ids, storages = {}, {*map(id, holders.values())}, storages_of(holders.values())
     for path, holder in holders.items():
         for name, value in own_attributes(holder).items():
+            if is_stepper(value, path == ENTRIES):  # Its own state_dict is saved.
+                continue
             is_loose = path == ENTRIES and isinstance(value, nn.Parameter)  # The user has declared it.
             if id(value) not in ids and (is_loose or _is_state(value)) and storage_of(value) not in storages:
                 found[Slot(path, "attribute", name)] = value

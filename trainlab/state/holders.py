@@ -12,7 +12,6 @@ import functools
 import inspect
 import io
 import itertools
-import random
 import sys
 import sysconfig
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -21,7 +20,6 @@ from enum import Enum
 from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer

@@ -207,7 +207,8 @@ class Inventory:
         """Undo an attempt at a step, but for the parameters that it has `committed`."""
         snapshot.restore(except_for=committed)
         names = {id(tensor): name for name, tensor in self._survey.still.items()}
-        if changed := self._look(in_step=True):
+        stepped = {*map(id, committed)}  # These look still if the step function freezes them between its phases.
+        if changed := [change for change in self._look(in_step=True) if id(change[0]) not in stepped]:
             self._restore_still(changed, names)
 
     def _restore_still(self, changed: list[tuple[Tensor, int, bool]], names: Mapping[int, str]) -> None:
