@@ -107,7 +107,7 @@ class Inventory:
         aside = [*self._plugins.values(), *self._datasets.values()]
         self._survey = self._whole = Survey(self._roots, self.optimizers.values(), aside)
         if theirs:
-            self._whole = Survey(self._roots | theirs, self.optimizers.values(), aside)
+            self._whole = Survey(self._roots | self.extras.roots | theirs, self.optimizers.values(), aside)
 
     def _look_again(self) -> None:
         self._take_surveys()
@@ -207,7 +207,8 @@ class Inventory:
         """Undo an attempt at a step, but for the parameters that it has `committed`."""
         snapshot.restore(except_for=committed)
         names = {id(tensor): name for name, tensor in self._survey.still.items()}
-        if changed := self._look(in_step=True):
+        stepped = {*map(id, committed)}  # These look still if the step function freezes them between its phases.
+        if changed := [change for change in self._look(in_step=True) if id(change[0]) not in stepped]:
             self._restore_still(changed, names)
 
     def _restore_still(self, changed: list[tuple[Tensor, int, bool]], names: Mapping[int, str]) -> None:
@@ -295,7 +296,6 @@ class Inventory:
     @contextmanager
     def borrowing(self, state: Mapping[str, Any]) -> Iterator[None]:
         """Run a block with the state that `weights` once gave."""
-        flags = [(weight, weight.requires_grad) for weight in self._whole.weights.values()]
         attributes = Snapshot([*map(vars, [*self.optimizers.values(), *self._plugins.values()])])
         saved = {id(weight): state["model"].get(name) for name, weight in self._state_dicts()["model"].items()}
         still = [weight for weight in self._whole.still.values() if isinstance(saved.get(id(weight)), Tensor)]
@@ -311,8 +311,6 @@ class Inventory:
                 yield
         finally:
             attributes.restore()
-            for weight, flag in flags:
-                weight.requires_grad_(flag)
 
     # Checkpoints
 
