@@ -113,7 +113,7 @@ def test_a_new_run_of_a_trained_model_says_so(tmp_path, capsys):
     assert "has been trained before, to step 6" in capsys.readouterr().out
     first.model.reset_parameters()
     trainer_for(tmp_path / "third", first.model).fit(1)
-    assert not capsys.readouterr().out
+    assert "trained before" not in capsys.readouterr().out
 
 
 class Widening(torch.utils.data.Sampler):

@@ -13,12 +13,12 @@ from jobs import assert_same_run, finish, processes, start, train
 from test_state import BUILDS, built
 
 from trainlab.evaluation.validation import Validator
-from trainlab.loop.step import TrainStep
 from trainlab.store import writer
+from trainlab.trainer.engine import Engine
 from trainlab.trainer.steering.commands import Commands
 
 ACTIVITIES = {
-    "training": (TrainStep, "take", 12),
+    "training": (Engine, "_take_step", 12),
     "validating": (Validator, "validate", 1),
     "saving": (writer, "write_checkpoint", 3),
     "rolling back": (Commands, "rollback", 1),
