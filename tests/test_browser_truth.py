@@ -18,6 +18,7 @@ import os, sys, pathlib
 sys.path.insert(0, {str(Path(__file__).parents[1] / "nbs/ui")!r})
 from toys import *
 torch.set_num_threads(1)
+torch.manual_seed(0)
 pathlib.Path("kernel.pid").write_text(str(os.getpid()))
 
 def tiny(**options):

@@ -125,11 +125,14 @@ class Outages:
         self.log.forget(failure.index for failure in batches.current.failures)
         return True
 
-    def _last_good_fails(self, besides: Failure) -> bool:
+    def _last_good_fails(self, besides: Failure, fewest: int = 1) -> bool:
+        """Whether the last good batch now loses `fewest` samples, or all that it has, `besides` one that is known."""
         if self._last_good is None:
             return False
         with restored_generators():
-            return any(failure.name != besides.name for failure in self.batches.source.load(self._last_good).failures)
+            loaded = self.batches.source.load(self._last_good)
+        others = sum(failure.name != besides.name for failure in loaded.failures)
+        return others >= (fewest if loaded.batches else 1)
 
     def _neighbours_fail(self, failure: Failure) -> bool:
         source = self.batches.source
@@ -156,7 +159,8 @@ class Outages:
 
         def look() -> _Wait | None:
             new = [failure for failure in loaded.failures if failure.name not in (never_scored or ())]
-            is_outage = bool(new) and self._last_good_fails(new[0])
+            # One training file may have been deleted along with this one, and training has not yet met it.
+            is_outage = bool(new) and self._last_good_fails(new[0], fewest=2)
             away[:] = [failure for failure in new if is_outage or failure.transient]
             # In a set's first validation, one file that is missing beside others that load is simply missing.
             may_return = never_scored is not None or not loaded.batches
