@@ -18,7 +18,7 @@ from ..errors import TrainlabWarning
 from .objective.row_order import REORDERED
 from .plugins import Plugin, TrainState
 from .scores import Scores
-from .step import Phase, Step
+from .step import Step
 from .triggers import Every, Interval, steps
 from ..store.samples import current_names
 from ..store.writer import RunWriter
@@ -32,7 +32,7 @@ class SampleRecorder(Plugin):
 
     def __init__(self, streams: Collection[str] = (), reorders: Callable[[Batch], bool] | None = None) -> None:
         self.streams, self._reorders = streams, reorders
-        self.next_order_test, self.reordered = 0, False
+        self.next_order_test, self.reordered = 0 if reorders else 1, False  # The engine asks for the first test.
         self._names: dict[str, array[int]] = {}  # by set: a hash of each index's stored name, or 0 if it has none
         self._warned: set[str] = set()
 
@@ -44,21 +44,23 @@ class SampleRecorder(Plugin):
     def on_step(self, training: TrainState, step: Step) -> None:
         phase = step.phases[-1]
         if self._reorders and phase.samples and not self.reordered and step.number >= self.next_order_test:
-            self._test_order(training, self._reorders, phase)
-        if self.reordered:
+            stands_out = max(max(values) for _, values in phase.samples) > 5 * abs(phase.loss)
+            if stands_out:
+                self.test_order(training, phase.batches, again_at=4 * step.number)
+        if self.reordered and phase.samples:
             return self._warn(training, "train", REORDERED)
         for batch, values in phase.samples:
             self._add(training, "train", batch, values, phase.votes.get(batch.place))
         if len(phase.samples) < len(step.batches) and (cause := _why_unrecorded(step)):
             self._warn(training, "train", cause)
 
-    def _test_order(self, training: TrainState, reorders: Callable[[Batch], bool], phase: Phase) -> None:
-        """Test the order at the first step, and again now and then when a sample is about to stand out by its loss."""
-        stands_out = max(max(values) for _, values in phase.samples) > 5 * abs(phase.loss)
-        if phase.batches and len(phase.batches[0].indexes) > 1 and (stands_out or not self.next_order_test):
-            self.next_order_test = 4 * training.step if stands_out else 1
+    def test_order(self, training: TrainState, batches: list[Batch], again_at: int = 1) -> None:
+        """Test the order on this rank's first batch. From step `again_at`, a loss that stands out tests it again."""
+        batch = next((batch for batch in batches if batch.rank == training.dist.rank), None)
+        if self._reorders and batch and len(batch.indexes) > 1:
+            self.next_order_test = again_at
             with training.inventory.preserved():
-                self.reordered = reorders(phase.batches[0])
+                self.reordered = self._reorders(batch)
 
     def on_validation(self, training: TrainState, scores: Scores) -> None:
         for role, batch, values in scores.losses:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ..errors import TrainlabError, format_names
 from .state import from_checkpoint
-from .tensors import address_of, is_built_alike, is_wrapper, parts_of
+from .tensors import address_of, host_copy, is_built_alike, is_wrapper, parts_of
 from .withholding import with_live_secrets
 
 # %% ../../nbs/store/weights.ipynb #4bf10a74
@@ -49,6 +49,8 @@ def _is_same_tensor(own: Any, saved: Any) -> bool:
 def _is_quantized_otherwise(own: Any, saved: Any) -> bool:
     if not (isinstance(own, Tensor) and isinstance(saved, Tensor)):
         return False
+    if is_wrapper(own) and not (own.is_cpu or is_wrapper(saved)):  # Its class may be a plain tensor on the CPU.
+        own = host_copy(own)
     if is_wrapper(own) or is_wrapper(saved):
         return not (is_wrapper(own) and is_built_alike(own, saved))
     return isinstance(own, nn.Parameter) and saved.is_floating_point() and own.dtype in (torch.int8, torch.uint8)
@@ -64,7 +66,7 @@ def load_weights(module: nn.Module, weights: Mapping[str, Any], strict: bool = T
             f"The saved weights and the model's are not quantized in the same way, in {format_names(unlike, 3)}. "
             "Build the model as the saved one was built. To quantize it, load its weights first."
         )
-    loaded = [name for name in live if is_wrapper(live[name]) and name in rest]
+    loaded = [name for name in live if is_wrapper(live[name]) and is_wrapper(rest.get(name))]
     for name in loaded:
         for own, saved in zip(parts_of(live[name]), parts_of(rest[name]), strict=True):
             own.copy_(saved)

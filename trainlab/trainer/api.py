@@ -372,6 +372,8 @@ class Trainer:
     def _start(self, goal: Goal, resume: bool | None, exclusive: bool, alongside: bool) -> Run:
         if launched()[1] > 1:  # there is no notebook to keep free, and each rank's thread would stop at another step
             return self._train(goal, resume)
+        if not self.status.live:  # Its folder may say that it has stopped while its thread is still closing it.
+            self.stop()
         if self.engine and self.run and self.live and goal == self.engine.goal and resume is not False:
             self.engine.control.resume()
             return self.run

@@ -221,14 +221,14 @@ class Components:
         self.schedules = _schedules(config, self.validators, self.monitor)
         self.scaler = LossScale() if config.precision == "fp16" else None
         streams = [role for role, source in sources.items() if isinstance(source, Stream)]
-        samples = SampleRecorder(streams, self._order_test())
+        self.sample_recorder = SampleRecorder(streams, self._order_test())
         compiled = bool(config.compile) or is_compiled(config.train_step)
         self.layers = LayerRecorder(config.layers_every, compiled)
         self.previews = self._previews()
         standard: list[Plugin | None] = [
             self.layers,
             Recorder(config.log_every),
-            samples,
+            self.sample_recorder,
             self.monitor,
             *self.schedules,
             self.ema,

@@ -81,6 +81,7 @@ class Engine:
             self.checkpointer.edits.validate = self.validator.validate
         commands = Commands(state, self.batches, self.validator, self.checkpointer, components.quarantine)
         self.control = Control(commands, background, signalled)
+        self._sample_recorder = components.sample_recorder if validates else None
         self._begun: tuple[int, int] | None = None
 
     def steps(self, last: int | None = None) -> Generator[Step | None, None, None]:
@@ -167,6 +168,8 @@ class Engine:
     ) -> Step | Exception:
         """Compute, judge and commit each phase. Gives the step, or else the objection or the error that undid it."""
         try:
+            if self._sample_recorder and not self._sample_recorder.next_order_test:
+                self._sample_recorder.test_order(self.state, batches)
             if probe:
                 self._before_the_probe(batches)
             while True:
