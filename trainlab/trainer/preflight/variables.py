@@ -6,6 +6,7 @@
 __all__ = ['variables_kept']
 
 # %% ../../../nbs/trainer/preflight/variables.ipynb #c107f231
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from types import FunctionType, SimpleNamespace
@@ -45,4 +46,4 @@ def variables_kept(roots: Mapping[Any, Any]) -> Iterator[None]:
         yield
     finally:
         if {*map(id, modules_named_by(roots).values())} <= {*map(id, named)}:
-            undo.close()
+            undo.__exit__(*sys.exc_info())  # If this raises too, `close` would forget the error that came first.
