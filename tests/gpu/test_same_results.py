@@ -136,7 +136,7 @@ def test_dropout_differs_from_step_to_step(tmp_path):
     model, outputs = built(Recurrent, 0.5), []
     model.register_forward_hook(lambda module, inputs, output: outputs.append(output.detach().cpu()))
     trainer_of(model, tmp_path, lr=0.0, train=clips(8), shuffle=False).fit(steps=3)
-    assert len({tuple(output.flatten().tolist()) for output in outputs}) == 3
+    assert len({tuple(output.flatten().tolist()) for output in outputs[-3:]}) == 3  # The rehearsal came before those.
 
 
 @pytest.mark.parametrize(("precision", "kind"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
